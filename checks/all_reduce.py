@@ -1,0 +1,184 @@
+"""The smoke test: a real all-reduce, run as the job would run it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Iterator
+
+from ddpdoctor import (
+    NO_LAUNCHER,
+    Case,
+    Change,
+    Context,
+    Facts,
+    Finding,
+    Job,
+    Plan,
+    Problem,
+    Remedy,
+    Signature,
+    Tier,
+    Trial,
+    Unavailable,
+    check,
+    probe,
+)
+
+from .advice.frameworks import use_gloo
+from .advice.meeting import LOOPBACK, file_store, move_master, unused_port
+from .interfaces import GLOO_VARIABLE, NCCL_VARIABLE
+from .names import loopback_works, master_is_reachable, own_name_resolves
+from .network import Network
+from .placement import Placement
+from .ports import port_is_usable
+from .store import store_file_is_usable
+from .torch_build import distributed_build
+
+# Where one of these has found an error, the trial only has to confirm it.
+STORE_CHECKS = (loopback_works, master_is_reachable, own_name_resolves, port_is_usable, store_file_is_usable)
+SECONDS_TO_CONFIRM = 4.0
+LAUNCHERS_TRIED_AS = {"accelerate": "torchrun", "deepspeed": NO_LAUNCHER}
+MOST_ERRORS_QUOTED = 3
+
+
+@probe(Trial)
+def probe_all_reduce(context: Context) -> Trial:
+    if context.options.passive:
+        raise Unavailable("not run in a passive examination")
+    distributed_build(context.facts)
+    network, placement = context.facts.get(Network), context.facts[Placement]
+    plan = Plan(
+        placement.backend, placement.device, placement.device_indexes, env=placement.env, extras=placement.extras
+    )
+    if context.job.nnodes > 1 or context.job.started_by:
+        plan = _among_this_nodes_ranks(plan, context.job)
+    elif network and network.dial == "stranger" and not network.master.own_addresses:
+        raise Unavailable(f"not run, since its ranks would join whatever listens on {network.endpoint}")
+    else:
+        plan = as_the_job_meets(plan, context.job)
+        if network and any(found.severity == "error" for each in STORE_CHECKS for found in each(context.facts)):
+            plan = replace(plan, stage_timeouts={"store": SECONDS_TO_CONFIRM})
+    trial = context.run_trial(plan)
+    if not trial.passed and plan.device != "cpu" and trial.failed_stage != "store":
+        # A fork can spoil CUDA, so a failure on a GPU counts only if new interpreters fail too.
+        fresh = context.run_trial(replace(plan, fresh=True))
+        return fresh if fresh.passed else replace(fresh, plan=plan)
+    return trial
+
+
+def as_the_job_meets(plan: Plan, job: Job) -> Plan:
+    launcher = LAUNCHERS_TRIED_AS.get(job.launcher, job.launcher)
+    plan = replace(plan, init_method=job.init_method or "env://", launcher=launcher)
+    if launcher != NO_LAUNCHER:
+        return replace(plan, launcher_args=job.launcher_args)
+    master = {"MASTER_ADDR": job.master_addr, "MASTER_PORT": job.master_port}
+    return replace(plan, env={**plan.env, **{name: str(value) for name, value in master.items() if value}})
+
+
+def _among_this_nodes_ranks(plan: Plan, job: Job) -> Plan:
+    """The job's master is for the job's other processes to meet at, so this node's own trial meets elsewhere."""
+    if (job.init_method or "").startswith("file://"):
+        return replace(plan, init_method=job.init_method or "")
+    return replace(plan, env={**plan.env, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": None})
+
+
+def things_worth_trying(case: Case) -> Iterator[Remedy]:
+    """For a failure that nothing explains: the least invasive changes first."""
+    trial, network = case.details.get("trial"), case.facts.get(Network)
+    if trial is None:
+        return
+
+    def guess(summary: str, change: Change) -> Remedy:
+        return Remedy(summary, kind="workaround", change=change, guess=True)
+
+    on_one_node = trial.nnodes == 1
+    if trial.failed_stage in ("store", "process-group") and on_one_node:
+        if case.job.master_addr not in (None, LOOPBACK):
+            yield guess(f"use {LOOPBACK} as the master.", move_master(case, address=LOOPBACK))
+        if case.job.master_port:
+            yield guess("use another port.", move_master(case, port=unused_port(case)))
+        if not trial.init_method.startswith("file://"):
+            yield guess("let the ranks meet in a file.", Change(init_method=file_store(case)))
+    if trial.failed_stage in ("process-group", "all-reduce") and network and on_one_node:
+        variable = GLOO_VARIABLE if trial.backend == "gloo" else NCCL_VARIABLE
+        loopback = next((each for each in network.interfaces if each.is_loopback), None)
+        for name in dict.fromkeys(each.name for each in (loopback, network.best_interface()) if each):
+            yield guess(f"keep the ranks on the interface {name}.", Change(env={variable: name}))
+    if trial.backend != "gloo" and trial.failed_stage not in ("import", "device", "store"):
+        yield replace(use_gloo(case, "workaround"), guess=True)
+
+
+def _after_a_hang(case: Case) -> Iterator[Remedy]:
+    yield from things_worth_trying(case)
+    yield Remedy("see where each rank stood with -v. If this machine is only slow, allow more time with --timeout.")
+
+
+def _after_a_crash(case: Case) -> Iterator[Remedy]:
+    yield from things_worth_trying(case)
+    if case.live:
+        yield Remedy("see the Python stack of the crash with -v, and try a new environment with a current torch.")
+    else:
+        yield Remedy("run again so that a crash prints its stack.", change=Change(env={"PYTHONFAULTHANDLER": "1"}))
+
+
+def _after_a_wrong_sum(case: Case) -> Iterator[Remedy]:
+    yield from things_worth_trying(case)
+    yield Remedy("don't train here until it passes: gradients would be wrong, with no error.")
+
+
+RANK_HUNG = Problem(code="rank-hung", title="The trial hung", remedies=_after_a_hang, tier=Tier.SYMPTOM)
+TRIAL_FAILED = Problem(code="trial-failed", title="The trial failed", remedies=things_worth_trying, tier=Tier.SYMPTOM)
+WRONG_SUM = Problem(
+    code="wrong-sum",
+    title="The all-reduce gave a wrong result",
+    why="Data was changed or lost on its way between ranks.",
+    remedies=_after_a_wrong_sum,
+    tier=Tier.SYMPTOM,
+)
+NATIVE_CRASH = Problem(
+    code="native-crash",
+    title="A process died without a Python error",
+    signatures=[
+        Signature(
+            r"(?:exitcode ?:|return code =|exit code|exit status) (?:-(?:11|6|4|8)|32212254\d\d|3221226505)(?!\d)",
+            "failed (exitcode: -11)",
+        ),
+        Signature(
+            r"(?:terminated with signal |died with <Signals\.)SIG(?:SEGV|ABRT|ILL|FPE)",
+            "terminated with signal SIGSEGV",
+        ),
+        Signature(
+            r"Fatal Python error: (?:Segmentation fault|Aborted)|Segmentation fault \(core dumped\)|Caught signal 11",
+            "Segmentation fault (core dumped)",
+        ),
+    ],
+    remedies=_after_a_crash,
+    tier=Tier.SYMPTOM,
+)
+BY_OUTCOME = {"hung": RANK_HUNG, "crashed": NATIVE_CRASH, "wrong-sum": WRONG_SUM}
+
+
+def judge_trial(trial: Trial) -> Iterator[Finding]:
+    culprits = trial.culprits()
+    if not culprits:
+        return
+    first = culprits[0]
+    summary = f"{trial.setup()}: {trial.result()}."
+    errors = list(dict.fromkeys(rank.error for rank in culprits))[:MOST_ERRORS_QUOTED]
+    known = next((match for match in trial.matches if match.tier == Tier.CAUSE), None)
+    if known and first.outcome != "wrong-sum":
+        said = known.line if known.line not in "\n".join(errors) else ""
+        finding = known.problem.error(summary, *errors, said, **known.details)
+    else:
+        last_words = first.output.strip().splitlines()[-3:] if first.outcome in ("crashed", "hung") else []
+        by_the_kernel = "SIGKILL most often comes from the kernel, when memory runs out." * ("SIGKILL" in first.error)
+        problem = BY_OUTCOME.get(first.outcome, TRIAL_FAILED)
+        finding = problem.error(summary, *errors, *last_words, by_the_kernel, trial=trial)
+    # A job that fails only while it shuts down has trained by then.
+    yield replace(finding.at(trial.failed_stage), severity="warning" if trial.failed_stage == "shutdown" else "error")
+
+
+@check("trial.all-reduce", needs="torch.distributed")
+def all_reduce_works(facts: Facts) -> Iterator[Finding]:
+    """Real ranks meet, and every element of their sum is right."""
+    return judge_trial(facts[Trial])

@@ -1,0 +1,130 @@
+"""What this build of torch contains."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any, Iterator, Mapping
+
+from ddpdoctor import (
+    Case,
+    Context,
+    Facts,
+    Finding,
+    Problem,
+    Remedy,
+    Section,
+    Signature,
+    Unavailable,
+    check,
+    probe,
+    release,
+)
+
+from .advice.install import upgrade_torch
+from .host import Host
+from .inside.build import read_build
+
+STORE_TIMEOUT = 30.0
+
+
+@dataclass(frozen=True)
+class TorchBuild(Section, id="torch", title="PyTorch", order=20):
+    version: str
+    cuda_version: str | None = None
+    rocm_version: str | None = None
+    xpu_version: str | None = None
+    distributed: bool = True
+    backends: tuple[str, ...] = ()
+    nccl_version: str | None = None
+    handlers: tuple[str, ...] = ()
+    """The schemes that an init method can have."""
+    store_error: str | None = None
+    """Why a TCPStore with default settings can't be made."""
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> TorchBuild:
+        known = {field.name: flags[field.name] for field in fields(cls) if field.name in flags}
+        return cls(**{**known, "backends": tuple(flags["backends"]), "handlers": tuple(flags["handlers"])})
+
+    @property
+    def has_nccl(self) -> bool:
+        return "nccl" in self.backends
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return release(self.version) or ()
+
+    @property
+    def kind(self) -> str:
+        """Such as "CUDA 12.1" or "CPU"."""
+        accelerators = {"CUDA": self.cuda_version, "ROCm": self.rocm_version, "XPU": self.xpu_version}
+        return next((f"{name} {version}" for name, version in accelerators.items() if version), "CPU")
+
+    def headline(self) -> str:
+        return f"torch {self.version}"
+
+    def summary(self) -> str:
+        if not self.distributed:
+            return f"{self.kind} build, without torch.distributed"
+        backends = [f"Gloo {'yes' if 'gloo' in self.backends else 'no'}"]
+        backends.append(f"NCCL {self.nccl_version or 'yes' if self.has_nccl else 'no'}")
+        backends += [f"{name.upper()} yes" for name in self.backends if name not in ("gloo", "nccl")]
+        return f"{self.kind} build; {', '.join(backends)}; {' '.join(f'{each}://' for each in self.handlers)}"
+
+    def comparable(self) -> Mapping[str, str]:
+        return {"torch": self.version, "torch build": self.kind, "NCCL": self.nccl_version or "none"}
+
+
+@probe(TorchBuild)
+def probe_build(context: Context) -> TorchBuild:
+    outcome = context.in_patient(read_build, timeout=context.options.timeout or STORE_TIMEOUT)
+    if "version" not in outcome.told:
+        outcome.result()
+    return TorchBuild.from_flags(outcome.told)
+
+
+def _get_distributed(case: Case) -> Iterator[Remedy]:
+    host = case.facts.get(Host)
+    if host and host.jetson:
+        yield Remedy("most of NVIDIA's Jetson wheels leave it out: build torch from source with USE_DISTRIBUTED=1.")
+    else:
+        yield upgrade_torch(
+            case, "install an official wheel. They have it on Linux and macOS, and on Windows from 1.7."
+        )
+    yield Remedy("to run on one device, guard each use with `if torch.distributed.is_available():`.", kind="workaround")
+
+
+DISTRIBUTED_NOT_AVAILABLE = Problem(
+    code="distributed-not-available",
+    title="This PyTorch build has no torch.distributed",
+    why="It was compiled without USE_DISTRIBUTED, like Jetson wheels, Windows wheels before 1.7 and source builds.",
+    signatures=[
+        Signature(
+            r"module 'torch\.distributed' has no attribute '(?:is_initialized|init_process_group|Reduce_?Op|get_rank"
+            r"|get_world_size|group|barrier|ProcessGroup|all_reduce|Backend|is_nccl_available)'",
+            "module 'torch.distributed' has no attribute 'is_initialized'",
+        ),
+        "No module named 'torch._C._distributed_c10d'",
+        Signature(
+            r"cannot import name '(?:ProcessGroup|Store|FileStore|ReduceOp|init_process_group|Backend)' "
+            r"from 'torch\.distributed'",
+            "cannot import name 'ProcessGroup' from 'torch.distributed'",
+        ),
+    ],
+    remedies=_get_distributed,
+    explains=["missing-module"],
+)
+
+
+@check("torch.distributed", needs="torch.import")
+def distributed_is_built(facts: Facts) -> Iterator[Finding]:
+    """torch.distributed is part of the build."""
+    build = facts[TorchBuild]
+    if not build.distributed:
+        yield DISTRIBUTED_NOT_AVAILABLE.error(f"torch.distributed.is_available() is False in torch {build.version}.")
+
+
+def distributed_build(facts: Facts) -> TorchBuild:
+    if not facts[TorchBuild].distributed:
+        raise Unavailable("this torch has no torch.distributed")
+    return facts[TorchBuild]

@@ -1,0 +1,1 @@
+"""Turns a Change into something that the user can paste."""

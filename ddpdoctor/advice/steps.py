@@ -1,0 +1,69 @@
+"""Gives a finding its remedies, each with the steps that apply its Change."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Iterator, Mapping
+
+from ddpdoctor.advice.launchers import launcher_name, launcher_words, spell_flag
+from ddpdoctor.model.job import NO_LAUNCHER
+from ddpdoctor.model.problem import Case, Finding
+from ddpdoctor.model.remedy import Change, Remedy, Step
+from ddpdoctor.model.words import numbered
+
+
+def advise(finding: Finding, case: Case) -> Finding:
+    if finding.problem is None:
+        return finding
+    case = replace(case, details=finding.details)
+    offered = finding.problem.remedies
+    remedies = offered(case) if callable(offered) else offered
+    return replace(finding, remedies=tuple(_spelled_out(remedy, case) for remedy in remedies))
+
+
+def _spelled_out(remedy: Remedy, case: Case) -> Remedy:
+    steps = [Step("", remedy.commands)] if remedy.commands else []
+    steps += remedy.steps
+    if remedy.change:
+        steps += steps_for(remedy.change, case, (remedy.when + remedy.change).launcher or case.job.launcher)
+    return replace(remedy, steps=tuple(steps), commands=tuple(line for step in steps for line in step.commands))
+
+
+def steps_for(change: Change, case: Case, launcher: str) -> Iterator[Step]:
+    where = "" if case.shell.name == "sh" else f", in {case.shell.title}"
+    if change.env:
+        everywhere = " on every node" if case.job.nnodes > 1 else ""
+        yield Step(f"Before you start the job{everywhere}{where}:", _assignments(change.env, case))
+    nodes_by_commands: dict[tuple[str, ...], list[int]] = {}
+    for node, env in change.node_env.items():
+        nodes_by_commands.setdefault(_assignments(env, case), []).append(int(node))
+    for commands, nodes in nodes_by_commands.items():
+        yield Step(f"On {numbered('node', nodes)}{where}:", commands)
+    if change.backend or change.init_method:
+        yield Step("Where the code calls torch.distributed itself:", code=(_init_call(change),))
+    flags = dict(change.launcher_args)
+    if change.nproc_per_node:
+        flags["--nproc-per-node"] = str(change.nproc_per_node)
+    if flags:
+        yield _launcher_step(flags, case, "torchrun" if launcher == NO_LAUNCHER else launcher)
+
+
+def _assignments(env: Mapping[str, str | None], case: Case) -> tuple[str, ...]:
+    return tuple(case.shell.set_variable(name, value) for name, value in env.items())
+
+
+def _init_call(change: Change) -> str:
+    named = {"backend": change.backend, "init_method": change.init_method}
+    arguments = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in named.items() if value]
+    if change.init_method and not change.init_method.startswith("env://"):
+        arguments += ["rank=rank", "world_size=world_size"]
+    return f"dist.init_process_group({', '.join(arguments)})"
+
+
+def _launcher_step(flags: Mapping[str, str | None], case: Case, launcher: str) -> Step:
+    torch = case.release("torch")
+    dropped = [spell_flag(flag, launcher, torch) for flag, value in flags.items() if value is None]
+    instead = f", in place of {' and '.join(dropped)}" if dropped else ""
+    words = " ".join(map(case.shell.quote, launcher_words(flags, launcher, torch)))
+    return Step(f"Give {launcher_name(launcher)} these arguments{instead}:", code=(words,))

@@ -1,0 +1,63 @@
+"""The public names. Import them from `ddpdoctor` itself."""
+
+from ddpdoctor.advice.launchers import launcher_name
+from ddpdoctor.advice.shell import Shell
+from ddpdoctor.errors import UsageError
+from ddpdoctor.examine.context import Context
+from ddpdoctor.examine.job import port_number, whole_number
+from ddpdoctor.model.facts import Facts, Section, Table, Unavailable
+from ddpdoctor.model.job import NO_LAUNCHER, Interpreter, Job, backends_in, split_endpoint
+from ddpdoctor.model.options import Options
+from ddpdoctor.model.plain import UNSAVED
+from ddpdoctor.model.problem import Case, Finding, Match, Problem, release
+from ddpdoctor.model.remedy import Change, Remedy, Step
+from ddpdoctor.model.report import Report
+from ddpdoctor.model.signature import Signature, Tier
+from ddpdoctor.model.trial import Call, Plan, Rank, Trial
+from ddpdoctor.model.words import count, numbered, size
+from ddpdoctor.plugins.steps import check, probe
+from ddpdoctor.process.worker import Outcome
+from ddpdoctor.trial.rendezvous import file_path, free_port
+
+__all__ = [
+    "NO_LAUNCHER",
+    "UNSAVED",
+    "Call",
+    "Case",
+    "Change",
+    "Context",
+    "Facts",
+    "Finding",
+    "Interpreter",
+    "Job",
+    "Match",
+    "Options",
+    "Outcome",
+    "Plan",
+    "Problem",
+    "Rank",
+    "Remedy",
+    "Report",
+    "Section",
+    "Shell",
+    "Signature",
+    "Step",
+    "Table",
+    "Tier",
+    "Trial",
+    "Unavailable",
+    "UsageError",
+    "backends_in",
+    "check",
+    "count",
+    "file_path",
+    "free_port",
+    "launcher_name",
+    "numbered",
+    "port_number",
+    "probe",
+    "release",
+    "size",
+    "split_endpoint",
+    "whole_number",
+]

@@ -1,0 +1,60 @@
+"""`ddpdoctor list` and `ddpdoctor info`."""
+
+from __future__ import annotations
+
+import json
+import platform
+import sys
+from argparse import ArgumentParser, Namespace
+
+from ddpdoctor.advice.shell import Shell
+from ddpdoctor.advice.steps import advise
+from ddpdoctor.errors import UsageError, unknown_name
+from ddpdoctor.model.problem import Case, Problem
+from ddpdoctor.output.terminal import Page, write_remedy
+from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.plugins.steps import Check
+
+
+def configure_list(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="as JSON")
+
+
+def run_list(arguments: Namespace) -> int:
+    catalog = Catalog.installed()
+    listing = {
+        "checks": dict(sorted((check.id, check.description) for check in catalog.of(Check))),
+        "problems": dict(sorted((problem.code, problem.title) for problem in catalog.of(Problem))),
+        "crashed": {failure.id: failure.detail for failure in catalog.failures},
+    }
+    if arguments.json:
+        print(json.dumps(listing, indent=2))
+    else:
+        page = Page(sys.stdout)
+        headings = ("Checks (--only, --skip)", "Problems (--ignore, info)", "Plug-ins that would not load")
+        for heading, entries in zip(headings, listing.values()):
+            page.prose(heading if entries else "", style="bold")
+            for name, description in entries.items():
+                page.prose(description, (name.ljust(max(map(len, entries)) + 2), "cyan"), indent=2)
+        page.flush()
+    return 3 if catalog.failures else 0
+
+
+def configure_info(parser: ArgumentParser) -> None:
+    parser.add_argument("code", metavar="CODE", help="a problem code, such as nccl-not-built")
+
+
+def run_info(arguments: Namespace) -> int:
+    catalog = Catalog.installed()
+    problem = catalog.problem(arguments.code)
+    if problem is None:
+        raise UsageError(unknown_name("problem", arguments.code, [each.code for each in catalog.of(Problem)]))
+    page = Page(sys.stdout)
+    page.prose(problem.title, (f"{problem.code}  ", "cyan"), style="bold")
+    page.prose(problem.why, indent=2)
+    for example in filter(None, (signature.example for signature in problem.all_signatures())):
+        page.prose(example, ("| ", "dim"), indent=2, style="dim")
+    for remedy in advise(problem.info(""), Case(Shell.detect(), platform.system())).remedies:
+        write_remedy(page, remedy)
+    page.flush()
+    return 0

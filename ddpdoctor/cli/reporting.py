@@ -1,0 +1,60 @@
+"""The output flags that all commands with a report share."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
+
+from ddpdoctor.errors import UsageError
+
+if TYPE_CHECKING:
+    from ddpdoctor.model.report import Report
+
+
+def add_output_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("output")
+    group.add_argument("--format", choices=("text", "json", "markdown"), help="of standard output (default: text)")
+    group.add_argument("--json", dest="format", action="store_const", const="json", help="the same as --format json")
+    group.add_argument("-o", "--output", metavar="FILE", help="also write the report to a .json, .md or .txt file")
+    group.add_argument("--no-redact", action="store_true", help="keep names and addresses in JSON, Markdown and files")
+    group.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
+    group.add_argument("-v", "--verbose", action="store_true", help="show every check, trial and stack")
+
+
+def check_output_flags(arguments: Namespace) -> None:
+    from ddpdoctor.output.files import format_of, refuse_unwritable
+
+    if arguments.output is not None:
+        refuse_unwritable(arguments.output)
+        if not (format_of(arguments.output) or arguments.format):
+            raise UsageError(f"{arguments.output!r} names no format: end it in .json, .md or .txt, or add --format")
+
+
+def deliver(report: Report, arguments: Namespace, document: dict[str, Any] | None = None) -> int:
+    """Shows and saves the report, and returns the exit code. `document` is the report as it was read from a file."""
+    from ddpdoctor.model.plain import to_plain
+    from ddpdoctor.output.files import format_of, write_atomically
+
+    def rendered(format: str) -> str:
+        from ddpdoctor.output.formats import render
+
+        return render(document or to_plain(report), format, not arguments.no_redact, arguments.verbose)
+
+    try:
+        if arguments.output is not None:
+            write_atomically(arguments.output, rendered(format_of(arguments.output) or arguments.format))
+    finally:
+        if arguments.format in ("json", "markdown"):
+            write_utf8(rendered(arguments.format))
+        else:
+            from ddpdoctor.output.terminal import write_report
+
+            write_report(report, sys.stdout, arguments.verbose)
+    return report.exit_code(arguments.strict)
+
+
+def write_utf8(text: str) -> None:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
+    sys.stdout.buffer.flush()

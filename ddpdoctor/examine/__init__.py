@@ -1,0 +1,1 @@
+"""Runs the probes and checks, and concludes."""

@@ -1,0 +1,86 @@
+"""What a probe is given to work with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping
+
+from ddpdoctor.model.facts import Facts, Unavailable
+from ddpdoctor.model.job import Job
+from ddpdoctor.model.options import Options
+from ddpdoctor.model.problem import Match
+from ddpdoctor.model.trial import Call, Plan, Trial
+from ddpdoctor.process.patient import Patient
+from ddpdoctor.process.worker import Outcome
+from ddpdoctor.trial.runner import TrialRunner
+
+if TYPE_CHECKING:
+    from ddpdoctor.cluster.view import Cluster
+
+
+@dataclass(frozen=True)
+class Context:
+    """The functions given to `in_child` and `in_patient` are called as `function(tell, *arguments)`.
+
+    Their file must stand alone, and arguments and results travel as JSON. `tell(name=value)` reports a partial
+    result and restarts the timeout.
+    """
+
+    facts: Facts
+    """Reading a section waits for its probe."""
+    options: Options
+    _patient: Patient
+    _runner: TrialRunner
+    _waiting: Callable[[], ContextManager[None]]
+    _cluster: Cluster | None = None
+
+    @property
+    def job(self) -> Job:
+        return self.facts.job
+
+    @property
+    def cluster(self) -> Cluster:
+        if self._cluster is None:
+            raise Unavailable("the job has one node")
+        return self._cluster
+
+    def in_child(self, function: Callable[..., Any], *arguments: Any, timeout: float = 10.0) -> Outcome:
+        """For what can hang or crash. It runs in a new process of the doctor's own Python."""
+        with self._waiting():
+            return self._patient.call_in_doctors_python(Call.to(function, *arguments), timeout)
+
+    def import_torch(self) -> Outcome:
+        """How `import torch` went in the examined interpreter."""
+        if not self.options.import_torch:
+            raise Unavailable("torch was not imported")
+        with self._waiting():
+            return self._patient.import_torch()
+
+    def in_patient(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        env: Mapping[str, str | None] | None = None,
+        timeout: float | None = None,
+        fresh: bool = False,
+    ) -> Outcome:
+        """Runs in a throwaway process of the examined interpreter, with torch imported."""
+        self._need_torch()
+        with self._waiting():
+            seconds = timeout or self.options.stage_timeout("probe", on_gpu=True)
+            return self._patient.call(Call.to(function, *arguments), env or {}, seconds, fresh)
+
+    def run_trial(self, plan: Plan) -> Trial:
+        if self.options.passive:
+            raise Unavailable("no trials in a passive examination")
+        self._need_torch()
+        with self._waiting():
+            return self._runner.run(plan)
+
+    def recognise(self, text: str) -> list[Match]:
+        """The known problems that an error message shows, closest to the root cause first."""
+        return self._runner.catalog.recognise(text)
+
+    def _need_torch(self) -> None:
+        if self.import_torch().ending != "returned":
+            raise Unavailable("torch doesn't import")

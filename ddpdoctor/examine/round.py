@@ -1,0 +1,138 @@
+"""One round of an examination: probes, checks, then proof. A job on several nodes has a second round across them."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, Iterator, Sequence
+
+from ddpdoctor.advice.steps import advise
+from ddpdoctor.examine.context import Context
+from ddpdoctor.examine.schedule import Schedule, Task, Waiting, is_named
+from ddpdoctor.examine.weigh import overruled, root_causes
+from ddpdoctor.model.facts import Facts, Section
+from ddpdoctor.model.problem import Case, Finding
+from ddpdoctor.model.report import CheckResult, Status, Subject
+from ddpdoctor.model.trial import Trial
+from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.plugins.steps import Check, Probe
+from ddpdoctor.process.patient import Patient
+from ddpdoctor.proof.prover import Prover, best_remedies_first
+from ddpdoctor.trial.runner import TrialRunner
+
+if TYPE_CHECKING:
+    from ddpdoctor.cluster.view import Cluster
+
+WORST_FIRST: tuple[Status, ...] = ("failed", "crashed", "warned", "passed", "skipped")
+INTERRUPTED = "interrupted"
+
+
+class Round:
+    def __init__(
+        self, catalog: Catalog, patient: Patient, runner: TrialRunner, case: Case, cluster: Cluster | None = None
+    ) -> None:
+        self.runner = runner
+        self._options = patient.options
+        self._case = case
+        self._prover: Prover | None = None
+        self._advice_failures: dict[str, CheckResult] = {}
+
+        def run_probe(probe: Probe, facts: Facts, waiting: Waiting) -> Section:
+            return probe.function(Context(facts, self._options, patient, runner, waiting, cluster))
+
+        probes = [probe for probe in catalog.of(Probe) if probe.across_nodes == (cluster is not None)]
+        checks = [check for check in catalog.of(Check) if check.across_nodes == (cluster is not None)]
+        self._schedule = Schedule(probes, checks, case.facts, self._options, run_probe)
+
+    def run(self) -> None:
+        self._schedule.run()
+        if self.trial is not None:
+            self.runner.deadline = time.monotonic() + self._options.budget
+            self._prover = Prover(self.trial, self._found(), self.runner.run, self._diagnose)
+            self._prover.prove()
+
+    @property
+    def case(self) -> Case:
+        return replace(self._case, facts=self._case.facts.replacing(*self.sections()))
+
+    @property
+    def trial(self) -> Trial | None:
+        """The trial of the job as it is."""
+        return next((section for section in self.sections() if isinstance(section, Trial)), None)
+
+    @property
+    def working(self) -> Trial | None:
+        return self._prover.working if self._prover else None
+
+    def sections(self) -> list[Section]:
+        return sorted(self._schedule.sections(), key=lambda section: (section.section_order, section.section_id))
+
+    def findings(self) -> list[Finding]:
+        found = root_causes(self._prover.findings) if self._prover else self._found()
+        return [best_remedies_first(finding) for finding in found]
+
+    def checks(self) -> list[CheckResult]:
+        probes = [
+            CheckResult(probe_id, "crashed", task.detail)
+            for probe_id, task in list(self._schedule.probe_tasks.items())
+            if task.status == "crashed"
+        ]
+        return [*probes, *map(self._check_result, self._schedule.checks), *self._advice_failures.values()]
+
+    def subjects(self) -> Iterator[Subject]:
+        checks = self.checks()
+        for probe in sorted(self._schedule.probes.values(), key=lambda probe: probe.section.section_order):
+            task = self._schedule.probe_tasks.get(probe.id)
+            if task is None or not probe.section.section_title:
+                continue
+            statuses = [check.status for check in checks if is_named(check.id, [probe.id])]
+            statuses.append("passed" if task.status == "done" else "skipped")
+            if task.status != "done":
+                statuses = [status for status in statuses if status != "passed"]
+            detail = task.value.summary() if task.status == "done" else task.detail or INTERRUPTED
+            yield Subject(probe.section.section_title, min(statuses, key=WORST_FIRST.index), detail)
+
+    def _findings_of(self, task: Task | None) -> list[Finding]:
+        found = task.value if task and task.status == "done" else []
+        return [overruled(finding, self.trial) for finding in found]
+
+    def _found(self) -> list[Finding]:
+        tasks = self._schedule.check_tasks
+        # What the other checks saw is more exact than what a trial's failure suggests, so it goes first.
+        check_ids = sorted(self._schedule.checks, key=self._judges_the_trial)
+        found = root_causes(finding for id in check_ids for finding in self._findings_of(tasks.get(id)))
+        return [self._advised(finding) for finding in found]
+
+    def _judges_the_trial(self, check_id: str) -> bool:
+        return self.trial is not None and is_named(check_id, [self.trial.section_id])
+
+    def _diagnose(self, trial: Trial) -> list[Finding]:
+        assert self.trial is not None
+        facts = self.case.facts.replacing(type(self.trial)(**vars(trial)))
+        judges = [id for id, task in self._schedule.check_tasks.items() if task.status == "done"]
+        found = [each for id in filter(self._judges_the_trial, judges) for each in self._schedule.checks[id](facts)]
+        return [self._advised(finding) for finding in found if finding.severity == "error"]
+
+    def _advised(self, finding: Finding) -> Finding:
+        try:
+            return advise(finding, self.case)
+        except Exception as error:
+            failure = CheckResult(f"remedies.{finding.code}", "crashed", f"{type(error).__name__}: {error}")
+            self._advice_failures[failure.id] = failure
+            return finding
+
+    def _check_result(self, check_id: str) -> CheckResult:
+        task = self._schedule.check_tasks.get(check_id)
+        if task is None or task.status == "running":
+            return CheckResult(check_id, "skipped", INTERRUPTED if task else "not selected")
+        if task.status != "done":
+            return CheckResult(check_id, "skipped" if task.status == "skipped" else "crashed", task.detail)
+        lapsed = {each.code for each in self._prover.findings if each.severity == "info"} if self._prover else set()
+        return result_of(check_id, self._findings_of(task), [*self._options.ignore, *lapsed])
+
+
+def result_of(check_id: str, findings: Sequence[Finding], left_out: Sequence[str] = ()) -> CheckResult:
+    counted = [finding for finding in findings if finding.code not in left_out]
+    severities = {finding.severity for finding in counted}
+    status: Status = "failed" if "error" in severities else "warned" if "warning" in severities else "passed"
+    return CheckResult(check_id, status, ", ".join(dict.fromkeys(finding.code for finding in counted)))

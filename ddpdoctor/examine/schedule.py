@@ -1,0 +1,169 @@
+"""Runs probes and checks side by side. Each waits for just what it reads, and none can hold up the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import traceback
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence
+
+from ddpdoctor.model.facts import Facts, Section, Unavailable
+from ddpdoctor.model.options import Options
+from ddpdoctor.plugins.steps import DEFAULT_TIMEOUT, Check, Probe
+
+TICK_SECONDS = 0.1
+
+Waiting = Callable[[], ContextManager[None]]
+
+
+class Task:
+    """A function in a thread. Its time runs only while it is not waiting for something with a deadline of its own."""
+
+    def __init__(self, function: Callable[[Task], Any], timeout: float) -> None:
+        self.status = "running"
+        """Then done, skipped or crashed."""
+        self.value: Any = None
+        self.detail = ""
+        self.waits_for: Task | None = None
+        self._timeout = timeout
+        self._waits = 0
+        self._since = time.monotonic()
+        self._ended = threading.Event()
+        threading.Thread(target=self._run, args=(function,), daemon=True).start()
+
+    def _run(self, function: Callable[[Task], Any]) -> None:
+        try:
+            self.value = function(self)
+            self._end("done", "")
+        except Unavailable as reason:
+            self._end("skipped", str(reason))
+        except BaseException as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            self._end("crashed", f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})")
+
+    def _end(self, status: str, detail: str) -> None:
+        if not self._ended.is_set():
+            self.status, self.detail = status, detail
+            self._ended.set()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._waits += 1
+        try:
+            yield
+        finally:
+            self._since = time.monotonic()
+            self._waits -= 1
+
+    def wait_for(self, other: Task) -> Task:
+        self.waits_for = other
+        try:
+            behind: Task | None = other
+            while behind is not None:
+                if behind is self:
+                    raise RecursionError("it needs itself, through the probes or checks that it reads")
+                behind = behind.waits_for
+            with self.waiting():
+                return other.join()
+        finally:
+            self.waits_for = None
+
+    def join(self) -> Task:
+        while not self._ended.wait(TICK_SECONDS):
+            if not self._waits and time.monotonic() - self._since > self._timeout:
+                self._end("crashed", f"no answer within {self._timeout:g} s")
+        return self
+
+
+def is_named(id: str, names: Iterable[str]) -> bool:
+    """`torch` names `torch` and `torch.nccl`."""
+    return any(id == name or id.startswith(f"{name}.") for name in names)
+
+
+class Schedule:
+    def __init__(
+        self,
+        probes: Sequence[Probe],
+        checks: Sequence[Check],
+        known: Facts,
+        options: Options,
+        run_probe: Callable[[Probe, Facts, Waiting], Section],
+    ) -> None:
+        self.probes = {probe.id: probe for probe in probes}
+        self.checks = {check.id: check for check in checks}
+        self.probe_tasks: dict[str, Task] = {}
+        self.check_tasks: dict[str, Task] = {}
+        self._known = known
+        self._options = options
+        self._run_probe = run_probe
+        self._lock = threading.Lock()
+
+    def run(self) -> None:
+        for probe_id in filter(self._is_chosen, self.probes):
+            self._probe_task(probe_id)
+        for check_id in filter(self._is_chosen, self.checks):
+            self._check_task(check_id)
+        # A task that is running can start others.
+        while running := [task for task in self._tasks() if task.status == "running"]:
+            running[0].join()
+
+    def sections(self) -> list[Section]:
+        return [task.value for task in list(self.probe_tasks.values()) if task.status == "done"]
+
+    def _tasks(self) -> list[Task]:
+        with self._lock:
+            return [*self.probe_tasks.values(), *self.check_tasks.values()]
+
+    def _is_chosen(self, id: str) -> bool:
+        return not is_named(id, self._options.skip) and (not self._options.only or is_named(id, self._options.only))
+
+    def _probe_task(self, probe_id: str) -> Task:
+        probe = self.probes[probe_id]
+
+        def run(task: Task) -> Section:
+            section = self._run_probe(probe, self._facts_for(task), task.waiting)
+            if not isinstance(section, probe.section):
+                raise TypeError(f"the probe returned {section!r}, not a {probe.section.__name__}")
+            return section
+
+        return self._start_once(self.probe_tasks, probe_id, run, probe.timeout)
+
+    def _check_task(self, check_id: str) -> Task:
+        check = self.checks[check_id]
+
+        def run(task: Task) -> object:
+            for needed in check.needs:
+                if not is_named(needed, self._options.skip):
+                    self._require(task, needed)
+            return check(self._facts_for(task))
+
+        return self._start_once(self.check_tasks, check_id, run, DEFAULT_TIMEOUT)
+
+    def _start_once(self, tasks: dict[str, Task], id: str, run: Callable[[Task], Any], timeout: float) -> Task:
+        with self._lock:
+            if id not in tasks:
+                tasks[id] = Task(run, timeout)
+            return tasks[id]
+
+    def _require(self, task: Task, check_id: str) -> None:
+        if check_id not in self.checks:
+            raise LookupError(f"it needs the check {check_id}, which is not installed")
+        needed = task.wait_for(self._check_task(check_id))
+        if needed.status == "skipped":
+            raise Unavailable(needed.detail)
+        if needed.status == "crashed" or any(finding.severity == "error" for finding in needed.value):
+            raise Unavailable(f"{check_id} {'crashed' if needed.status == 'crashed' else 'failed'}")
+
+    def _facts_for(self, task: Task) -> Facts:
+        def find(section_id: str) -> Any:
+            if section_id not in self.probes:
+                return getattr(self._known, section_id)
+            if is_named(section_id, self._options.skip):
+                raise Unavailable(f"{section_id} was skipped on request")
+            needed = task.wait_for(self._probe_task(section_id))
+            if needed.status != "done":
+                raise Unavailable(needed.detail if needed.status == "skipped" else f"the {section_id} probe crashed")
+            return needed.value
+
+        return Facts(find)

@@ -1,0 +1,199 @@
+"""What every child of the doctor runs. It reads a request, does it, and writes what happens to a journal.
+
+A request has `base` (the prefix of its files), `stacks_after` (seconds, by stage), `torch` (import it) and `call`.
+Without a call the agent waits for further requests, and does each in a fork if it was told that it may.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import json
+import os
+import select
+import sys
+import time
+import traceback
+from importlib.util import find_spec
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+HEARTBEAT_SECONDS = 0.25
+REAP_SECONDS = 0.003
+
+
+def append(base: str, event: dict[str, Any]) -> None:
+    with open(base + ".journal", "ab", buffering=0) as journal:
+        journal.write(json.dumps(event, default=str).encode() + b"\n")
+
+
+class Journal:
+    """Calling it tells the doctor something, which also counts as progress."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        self.base = request["base"]
+        self._stacks_after = request["stacks_after"]
+        self._stage = ""
+        self._stacks = os.open(self.base + ".stacks", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    def __call__(self, **told: Any) -> None:
+        append(self.base, told)
+        self._stage = told.get("stage", self._stage)
+        seconds = self._stacks_after.get(self._stage, self._stacks_after[""])
+        faulthandler.dump_traceback_later(seconds, file=self._stacks)
+
+    def capture_output(self) -> None:
+        output = os.open(self.base + ".output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        for source, target in ((nothing, 0), (output, 1), (output, 2)):
+            os.dup2(source, target)
+        os.close(output)
+        os.close(nothing)
+        self.record_crashes()
+
+    def record_crashes(self) -> None:
+        faulthandler.enable(file=self._stacks)
+
+    def failure(self, error: BaseException) -> None:
+        described = traceback.format_exception_only(type(error), error)
+        cause = error.__cause__
+        if cause is not None:
+            described += ["caused by ", *traceback.format_exception_only(type(cause), cause)]
+        self(raised="".join(described).strip(), traceback=traceback.format_exc(), at=time.time())
+
+
+class Heartbeat:
+    """An import hook that finds nothing. It shows that a slow import is still moving."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._last = journal, time.monotonic()
+
+    def find_spec(self, *_: Any) -> None:
+        if time.monotonic() - self._last > HEARTBEAT_SECONDS:
+            self._last = time.monotonic()
+            self._journal()
+
+
+def import_torch(journal: Journal) -> None:
+    spec = find_spec("torch")
+    origin = spec.origin if spec and spec.has_location else None
+    journal(stage="import", origin=origin, folder=os.getcwd())
+    # Importing the user's own torch.py would run it.
+    if origin and os.path.dirname(origin) == os.getcwd():
+        raise ImportError(f"{origin} would be imported in place of torch")
+    heartbeat: Any = Heartbeat(journal)
+    sys.meta_path.insert(0, heartbeat)
+    import torch
+
+    sys.meta_path.remove(heartbeat)
+    if not hasattr(torch, "_C"):
+        raise ImportError(f"{origin or 'a folder named torch'} was imported in place of torch")
+    journal(imported=True)
+
+
+def call(journal: Journal, file: str, function: str, arguments: list[Any]) -> Any:
+    # Not imported by name: the package that holds the file need not be installed here.
+    namespace: dict[str, Any] = {"__name__": "ddpdoctor_call", "__file__": file}
+    with open(file, "rb") as source:
+        exec(compile(source.read(), file, "exec", dont_inherit=True), namespace)
+    return namespace[function](journal, *arguments)
+
+
+def set_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def perform(request: dict[str, Any], import_first: bool) -> NoReturn:
+    journal = Journal(request)
+    journal.capture_output()
+    try:
+        set_variables(request["env"])
+        if import_first:
+            import_torch(journal)
+        journal(stage="call")
+        journal(returned=call(journal, **request["call"]))
+    except BaseException as error:
+        journal.failure(error)
+    leave()
+
+
+def leave() -> NoReturn:
+    """Skips the interpreter's shutdown, which is slow with torch loaded and can hang after a failure."""
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(0)
+
+
+def serve_forks() -> None:
+    bases: dict[int, str] = {}
+    with open(0, "rb", buffering=0, closefd=False) as requests:
+        while True:
+            if select.select([requests], [], [], REAP_SECONDS if bases else None)[0]:
+                line = requests.readline()
+                if not line:
+                    return
+                request = json.loads(line)
+                pid = os.fork()
+                if pid == 0:
+                    perform(request, import_first=False)
+                bases[pid] = request["base"]
+                append(request["base"], {"pid": pid})
+            for pid in list(bases):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+                    append(bases.pop(pid), {"exit_code": code})
+
+
+def stand_by(request: dict[str, Any]) -> NoReturn:
+    journal = Journal(request)
+    journal.record_crashes()
+    try:
+        journal(interpreter=call(journal, **request["describe"]))
+        if request["torch"]:
+            import_torch(journal)
+    except BaseException as error:
+        journal.failure(error)
+        leave()
+    # A fork would inherit the timer but not its thread, and wait for that thread for ever.
+    faulthandler.cancel_dump_traceback_later()
+    sys.stdout.flush()
+    if request["forks"]:
+        serve_forks()
+    else:
+        perform(json.loads(sys.stdin.readline()), import_first=False)
+    leave()
+
+
+def read_request() -> dict[str, Any]:
+    if not sys.argv[-1].endswith(".request"):
+        return dict(json.loads(sys.stdin.readline()))
+    # A launcher started this rank. Old launchers pass the local rank as an argument only.
+    with open(sys.argv[-1], encoding="ascii") as file:
+        request = dict(json.load(file))
+    request["base"] += os.environ.get("LOCAL_RANK") or sys.argv[-2].rpartition("=")[2]
+    return request
+
+
+def main() -> None:
+    request = read_request()
+    here = os.path.dirname(os.path.abspath(request["agent"]))
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    if request["path"] is not None:
+        sys.path[:] = request["path"]
+    elif not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, os.getcwd())
+    if "call" in request:
+        perform(request, import_first=request["torch"])
+    stand_by(request)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The plain data that flows from a Job to a Report."""

@@ -1,0 +1,77 @@
+"""What the user means to run, and the interpreter that would run it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Mapping, Optional
+
+from ddpdoctor.model.facts import Section
+from ddpdoctor.model.plain import UNSAVED
+
+NO_LAUNCHER = "none"
+
+
+@dataclass(frozen=True)
+class Job(Section, id="job"):
+    """None means that the user didn't say."""
+
+    python: Optional[str] = None
+    backend: Optional[str] = None
+    init_method: Optional[str] = None
+    nproc_per_node: Optional[int] = None
+    nnodes: int = 1
+    node_rank: int = 0
+    master_addr: Optional[str] = None
+    master_port: Optional[int] = None
+    launcher: str = NO_LAUNCHER
+    """The launcher that will start the ranks: none, torchrun, launch, accelerate or deepspeed."""
+    rendezvous: Optional[str] = None
+    """That launcher's kind of rendezvous: static, standalone or c10d."""
+    launcher_args: Mapping[str, str] = field(default_factory=dict)
+    """Its rendezvous flags, in torchrun's spelling with dashes. A flag that takes no value has ""."""
+    started_by: Optional[str] = None
+    """Set if this process is already one rank of the job: torchrun, slurm, mpi, variables or arguments."""
+    rank: Optional[int] = None
+    local_rank: Optional[int] = None
+    world_size: Optional[int] = None
+    launcher_serves_store: bool = False
+    """The launcher that started this process already listens on the master port."""
+
+    def uses(self, backend: str) -> bool:
+        """Whether the job names this backend, alone or in the form `cpu:gloo,cuda:nccl`."""
+        return backend in backends_in(self.backend or "")
+
+
+def split_endpoint(endpoint: str) -> tuple[str, str]:
+    """The host and the port, or "", of HOST, HOST:PORT or [IPV6]:PORT."""
+    host, colon, port = endpoint.rpartition(":")
+    if not colon or "]" in port or (":" in host and not host.endswith("]")):
+        host, port = endpoint, ""
+    return host.strip("[]"), port
+
+
+def backends_in(backend: str) -> list[str]:
+    """`nccl2` and `nccl-legacy` count as `nccl`."""
+    names = [part.rpartition(":")[2].strip() for part in backend.lower().split(",")]
+    return ["nccl" if name.startswith("nccl") else name for name in names if name]
+
+
+@dataclass(frozen=True)
+class Interpreter(Section, id="python", order=15):
+    executable: str
+    version: str
+    system: str
+    """Linux, Windows or Darwin."""
+    chosen_because: str = ""
+    environment: str = ""
+    """Such as "conda: base" or "venv"."""
+    installer: str = "pip"
+    """What installed torch here: pip, conda or uv."""
+    packages: Mapping[str, str] = field(default_factory=dict, metadata=UNSAVED, repr=False)
+    """The versions of all its distributions, by normalised name."""
+
+    def headline(self) -> str:
+        return f"Python {self.version}" + (f" ({self.environment})" if self.environment else "")
+
+    def comparable(self) -> Mapping[str, str]:
+        return {"Python": ".".join(self.version.split(".")[:2])}

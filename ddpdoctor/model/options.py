@@ -1,0 +1,32 @@
+"""How thorough and how patient an examination is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+IMPORT_TIMEOUT = 120.0
+CPU_STAGE_TIMEOUT = 15.0
+GPU_STAGE_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True)
+class Options:
+    timeout: float | None = None
+    """Seconds without progress after which any stage has hung. None: each stage's own default."""
+    join_timeout: float = 120.0
+    budget: float = 180.0
+    """Seconds for trying remedies."""
+    passive: bool = False
+    deep: bool = False
+    import_torch: bool = True
+    only: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    shell: str | None = None
+
+    def stage_timeout(self, stage: str, on_gpu: bool = False) -> float:
+        if self.timeout is not None:
+            return self.timeout
+        if stage == "import":
+            return IMPORT_TIMEOUT
+        return GPU_STAGE_TIMEOUT if on_gpu and stage != "store" else CPU_STAGE_TIMEOUT

@@ -1,0 +1,133 @@
+"""A kind of fault, one instance of it, and what advice has to fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Literal, Mapping, Optional, Sequence, Tuple
+
+from ddpdoctor.model.facts import Facts
+from ddpdoctor.model.job import Job
+from ddpdoctor.model.plain import UNSAVED
+from ddpdoctor.model.remedy import Remedy
+from ddpdoctor.model.signature import Signature, Tier
+
+if TYPE_CHECKING:
+    from ddpdoctor.advice.shell import Shell
+
+Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+
+class Contribution:
+    """Anything that ddpdoctor collects from the top level of a plug-in's module."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """What is known of the machine that advice is for, live or from a log. "" means unknown."""
+
+    shell: Shell
+    system: str = ""
+    python: str = "python"
+    python_version: str = ""
+    installer: str = "pip"
+    packages: Mapping[str, str] = field(default_factory=dict)
+    """Versions by normalised name."""
+    job: Job = field(default_factory=Job)
+    facts: Facts = field(default_factory=Facts.of)
+    """Empty for a log from another machine."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """The finding's own details."""
+    live: bool = False
+    """The advice is for the machine that the doctor runs on."""
+
+    def release(self, package: str) -> tuple[int, ...] | None:
+        return release(self.packages.get(package, ""))
+
+
+def release(version: str) -> tuple[int, ...] | None:
+    """(2, 4, 1) for "2.4.1+cu121", None for what is no version."""
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        return Version(version.partition("+")[0]).release
+    except InvalidVersion:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Problem(Contribution):
+    code: str
+    title: str
+    why: str = ""
+    signatures: Sequence[str | Signature] = ()
+    """A plain string is matched literally."""
+    remedies: Callable[[Case], Iterable[Remedy]] | Sequence[Remedy] = ()
+    tier: Tier = Tier.CAUSE
+    stage: str | None = None
+    """The first stage of a trial that it can break. A trial that passes then overrules an error."""
+    explains: Sequence[str] = ()
+    """Codes of the problems that this one brings about. Found together, they make one finding."""
+
+    def all_signatures(self) -> list[Signature]:
+        return [Signature.literal(each) if isinstance(each, str) else each for each in self.signatures]
+
+    def finding(self, severity: Severity, summary: str, /, *evidence: str, **details: Any) -> Finding:
+        """`details` reach the remedies as `case.details`."""
+        return Finding(
+            code=self.code,
+            severity=severity,
+            summary=summary,
+            title=self.title,
+            why=self.why,
+            evidence=tuple(line for line in evidence if line),
+            stage=self.stage,
+            tier=self.tier,
+            details=details,
+            problem=self,
+        )
+
+    def error(self, summary: str, /, *evidence: str, **details: Any) -> Finding:
+        return self.finding("error", summary, *evidence, **details)
+
+    def warning(self, summary: str, /, *evidence: str, **details: Any) -> Finding:
+        return self.finding("warning", summary, *evidence, **details)
+
+    def info(self, summary: str, /, *evidence: str, **details: Any) -> Finding:
+        return self.finding("info", summary, *evidence, **details)
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    summary: str
+    title: str = ""
+    why: str = ""
+    evidence: Tuple[str, ...] = ()
+    nodes: Tuple[int, ...] = ()
+    remedies: Tuple[Remedy, ...] = ()
+    stage: Optional[str] = None
+    tier: Tier = field(default=Tier.CAUSE, metadata=UNSAVED)
+    details: Mapping[str, Any] = field(default_factory=dict, metadata=UNSAVED)
+    problem: Optional[Problem] = field(default=None, metadata=UNSAVED, repr=False, compare=False)
+
+    def at(self, stage: str | None) -> Finding:
+        """With None, no trial can overrule it."""
+        return replace(self, stage=stage)
+
+    def on(self, nodes: Iterable[int]) -> Finding:
+        return replace(self, nodes=tuple(sorted(set(nodes))))
+
+    def adding(self, *evidence: str) -> Finding:
+        return replace(self, evidence=tuple(dict.fromkeys((*self.evidence, *evidence))))
+
+
+@dataclass(frozen=True)
+class Match:
+    """A Problem's signature, seen in some output."""
+
+    problem: Problem
+    tier: Tier
+    line: str
+    details: Mapping[str, str]

@@ -1,0 +1,79 @@
+"""What to do about a finding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Mapping, Optional, Tuple
+
+from ddpdoctor.model.plain import UNSAVED
+
+
+@dataclass(frozen=True)
+class Change:
+    """The part of a remedy that is data. In the mappings, None removes a variable or a flag."""
+
+    env: Mapping[str, Optional[str]] = field(default_factory=dict)
+    backend: Optional[str] = None
+    init_method: Optional[str] = None
+    nproc_per_node: Optional[int] = None
+    launcher: Optional[str] = None
+    launcher_args: Mapping[str, Optional[str]] = field(default_factory=dict)
+    node_env: Mapping[str, Mapping[str, Optional[str]]] = field(default_factory=dict)
+    """Variables for single nodes, by node rank."""
+
+    def __bool__(self) -> bool:
+        return any(self._parts().values())
+
+    def __add__(self, later: Change) -> Change:
+        parts = self._parts()
+        for name, value in later._parts().items():
+            parts[name] = {**parts[name], **value} if isinstance(value, Mapping) else value or parts[name]
+        return Change(**parts)
+
+    def __sub__(self, other: Change) -> Change:
+        """What is left when everything that `other` touches is taken out."""
+        parts = self._parts()
+        for name, value in other._parts().items():
+            if isinstance(value, Mapping):
+                parts[name] = {key: kept for key, kept in parts[name].items() if key not in value}
+            elif value:
+                parts[name] = None
+        return Change(**parts)
+
+    def _parts(self) -> dict[str, Any]:
+        return {part.name: getattr(self, part.name) for part in fields(self)}
+
+    def describe(self) -> str:
+        words = [self.backend, self.init_method, self.nproc_per_node and f"{self.nproc_per_node} ranks a node"]
+        words += [f"no {name}" if value is None else f"{name}={value}" for name, value in self.env.items()]
+        words += [f"no {flag}" if value is None else f"{flag} {value}" for flag, value in self.launcher_args.items()]
+        if self.node_env:
+            words.append(f"{', '.join(sorted({name for env in self.node_env.values() for name in env}))} per node")
+        words.append(self.launcher and f"under {self.launcher}")
+        return ", ".join(word.strip() for word in words if word)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A sentence, then what to paste: commands for the shell, or lines for a source file."""
+
+    text: str
+    commands: Tuple[str, ...] = ()
+    code: Tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Remedy:
+    summary: str
+    kind: Literal["cure", "workaround"] = "cure"
+    change: Optional[Change] = None
+    steps: Tuple[Step, ...] = ()
+    """Steps that apply `change` are added for you."""
+    proof: Literal["passed", "failed", "not-tried"] = "not-tried"
+    proof_detail: str = ""
+    commands: Tuple[str, ...] = ()
+    """Every command of the steps, in order. Given without steps, they make one."""
+    when: Change = field(default_factory=Change, metadata=UNSAVED)
+    """What the job would need in order to meet the fault, such as another launcher. Both trials get it."""
+    guess: bool = field(default=False, metadata=UNSAVED)
+    """One of several things worth a try. It is shown only if it was tried."""

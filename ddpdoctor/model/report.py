@@ -1,0 +1,103 @@
+"""The result of `check`, `explain` and `scan`."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Iterable, Literal, Mapping, Optional, Tuple
+
+from ddpdoctor import __version__
+from ddpdoctor.model.facts import Table
+from ddpdoctor.model.problem import Finding
+from ddpdoctor.model.remedy import Change
+from ddpdoctor.model.trial import Trial
+
+SCHEMA_VERSION = 1
+
+Verdict = Literal["ready", "warnings", "not-ready", "incomplete"]
+Status = Literal["passed", "warned", "failed", "skipped", "crashed"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    version: str
+    command: str = "check"
+    created: str = ""
+
+    @classmethod
+    def running(cls, command: str) -> Tool:
+        return cls("ddpdoctor", __version__, command, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    id: str
+    status: Status
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One line at the top of the report."""
+
+    title: str
+    status: Status
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """A way to run that passed a trial."""
+
+    summary: str
+    backend: str
+    init_method: str
+    launcher: str
+    change: Optional[Change] = None
+    """What has to change about the job, if anything."""
+
+
+@dataclass(frozen=True)
+class Report:
+    schema_version: int
+    tool: Tool
+    verdict: Verdict
+    findings: Tuple[Finding, ...]
+    checks: Tuple[CheckResult, ...] = ()
+    trials: Tuple[Trial, ...] = ()
+    headline: Tuple[str, ...] = ()
+    subjects: Tuple[Subject, ...] = ()
+    tables: Tuple[Table, ...] = ()
+    working: Optional[Configuration] = None
+    tested: Tuple[str, ...] = ()
+    untested: Tuple[str, ...] = ()
+    ignored: Tuple[str, ...] = ()
+    """Codes that were found and left out on request."""
+    facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict in ("ready", "warnings")
+
+    @property
+    def backend(self) -> str | None:
+        """A backend that passed a trial here."""
+        return self.working.backend if self.working else None
+
+    @property
+    def init_method(self) -> str | None:
+        """An init method that passed a trial here."""
+        return self.working.init_method if self.working else None
+
+    def exit_code(self, strict: bool = False) -> int:
+        return {"ready": 0, "warnings": int(strict), "not-ready": 1, "incomplete": 3}[self.verdict]
+
+
+def verdict_of(findings: Iterable[Finding], complete: bool) -> Verdict:
+    severities = {finding.severity for finding in findings}
+    if "error" in severities:
+        return "not-ready"
+    if not complete:
+        return "incomplete"
+    return "warnings" if "warning" in severities else "ready"

@@ -1,0 +1,149 @@
+"""What a trial is to run, and what became of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Callable, Iterable, Literal, Mapping, Optional, Tuple
+
+from ddpdoctor.model.facts import Section
+from ddpdoctor.model.job import NO_LAUNCHER, backends_in
+from ddpdoctor.model.plain import UNSAVED
+from ddpdoctor.model.remedy import Change
+from ddpdoctor.model.words import count, numbered
+
+STAGES = ("import", "device", "store", "process-group", "all-reduce", "shutdown")
+STAGE_ACTIVITY = {
+    "import": "importing torch",
+    "device": "running a kernel on the device",
+    "store": "meeting at the store",
+    "process-group": "creating the process group",
+    "all-reduce": "in the all-reduce",
+    "shutdown": "shutting down",
+}
+BACKEND_NAMES = {"nccl": "NCCL", "gloo": "Gloo", "mpi": "MPI", "ucc": "UCC", "xccl": "XCCL"}
+
+
+def stage_order(stage: str | None) -> float:
+    """Stages that a plug-in adds come between the all-reduce and shutdown."""
+    if stage is None:
+        return -1
+    return STAGES.index(stage) if stage in STAGES else STAGES.index("all-reduce") + 0.5
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function in a file that stands alone, to be called in a child as `function(tell, *arguments)`."""
+
+    file: str
+    function: str
+    arguments: Tuple[Any, ...] = ()
+
+    @classmethod
+    def to(cls, function: Callable[..., Any], *arguments: Any) -> Call:
+        return cls(function.__code__.co_filename, function.__name__, arguments)
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: str
+    device: str = "cpu"
+    device_indexes: Tuple[int, ...] = (0, 1)
+    """One entry per rank on this node: the index of its device."""
+    init_method: str = "env://"
+    env: Mapping[str, Optional[str]] = field(default_factory=dict)
+    """Without MASTER_PORT, here or inherited, the trial takes a free port."""
+    launcher: str = NO_LAUNCHER
+    launcher_args: Mapping[str, Optional[str]] = field(default_factory=dict)
+    node_env: Mapping[str, Mapping[str, Optional[str]]] = field(default_factory=dict)
+    extras: Tuple[Call, ...] = ()
+    """Further stages for every rank, after the all-reduce. Each gets the device before its own arguments."""
+    fresh: bool = False
+    """Start new interpreters even where a fork would do."""
+    stage_timeouts: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """Shorter deadlines, for stages that are already known to be broken."""
+    change: Change = field(default_factory=Change, compare=False)
+    """How this differs from the job."""
+
+    def __add__(self, change: Change) -> Plan:
+        if not change:
+            return self
+        return replace(
+            self,
+            backend=change.backend or self.backend,
+            init_method=change.init_method or self.init_method,
+            device_indexes=tuple(range(change.nproc_per_node)) if change.nproc_per_node else self.device_indexes,
+            env={**self.env, **change.env},
+            launcher=change.launcher or self.launcher,
+            launcher_args={**self.launcher_args, **change.launcher_args},
+            node_env={**self.node_env, **change.node_env},
+            stage_timeouts={},
+            change=self.change + change,
+        )
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    """-1 is the launcher."""
+    stage: str
+    outcome: Literal["passed", "raised", "wrong-sum", "crashed", "hung", "stopped"]
+    """`stopped`: it was still at work when another rank failed."""
+    error: str = ""
+    stack: str = ""
+    node: int = 0
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else the rank told."""
+    output: str = field(default="", metadata=UNSAVED, repr=False)
+
+
+@dataclass(frozen=True)
+class Trial(Section, id="trial", title="All-reduce", order=60):
+    backend: str
+    device: str
+    launcher: str
+    world_size: int
+    passed: bool
+    failed_stage: Optional[str] = None
+    change: Optional[Change] = None
+    init_method: str = "env://"
+    nnodes: int = 1
+    seconds: float = 0.0
+    ranks: Tuple[Rank, ...] = ()
+    """Those most to blame come first."""
+    plan: Any = field(default=None, metadata=UNSAVED, repr=False)
+    """The `Plan` that was run."""
+    matches: Tuple[Any, ...] = field(default=(), metadata=UNSAVED, repr=False)
+    """A `Match` for each known problem in the ranks' errors and output, best first."""
+
+    def culprits(self) -> list[Rank]:
+        """The ranks that failed in the same way and place as the one most to blame."""
+        if self.passed:
+            return []
+        return [rank for rank in self.ranks if (rank.outcome, rank.stage) == (self.ranks[0].outcome, self.failed_stage)]
+
+    def setup(self) -> str:
+        """Such as "NCCL, 4 GPUs, under torchrun"."""
+        backend = "+".join(BACKEND_NAMES.get(name, name) for name in backends_in(self.backend))
+        ranks = count(self.world_size, "CPU rank" if self.device == "cpu" else "GPU")
+        nodes = f" on {self.nnodes} nodes" if self.nnodes > 1 else ""
+        return f"{backend}, {ranks}{nodes}" + ("" if self.launcher == NO_LAUNCHER else f", under {self.launcher}")
+
+    def result(self) -> str:
+        """Such as "rank 1 hung in the all-reduce"."""
+        culprits = self.culprits()
+        if not culprits:
+            return "sums correct"
+        who = "the launcher" if culprits[0].rank < 0 else numbered("rank", (rank.rank for rank in culprits))
+        verb = {"raised": "failed", "wrong-sum": "got a wrong result"}.get(culprits[0].outcome, culprits[0].outcome)
+        return f"{who} {verb} {STAGE_ACTIVITY.get(culprits[0].stage, f'in the stage {culprits[0].stage}')}"
+
+    def summary(self) -> str:
+        return f"{self.setup()}: {self.result()}"
+
+    def tested(self) -> Iterable[str]:
+        return [f"all-reduce ({self.setup()})"] if self.passed else []
+
+    def untested(self) -> Iterable[str]:
+        if self.device == "cpu":
+            return ["any GPU"]
+        return ["more than one GPU"] if self.world_size == 1 else []

@@ -1,0 +1,30 @@
+"""Numbers in sentences."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Iterable
+
+MOST_SPANS = 8
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """Such as "rank 1" or "nodes 0, 3-17"."""
+    ordered = sorted(set(numbers))
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:MOST_SPANS]]
+    more = sum(len(run) for run in runs[MOST_SPANS:])
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {', '.join(spans)}" + (f" and {more} more" if more else "")
+
+
+def size(number_of_bytes: float) -> str:
+    """Such as "64 MiB" or "23.6 GiB"."""
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if number_of_bytes < 1024:
+            return f"{round(number_of_bytes, 1):g} {unit}"
+        number_of_bytes /= 1024
+    return f"{round(number_of_bytes, 1):g} TiB"

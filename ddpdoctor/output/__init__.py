@@ -1,0 +1,1 @@
+"""Reports for terminals, programs and bug trackers."""

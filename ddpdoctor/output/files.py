@@ -1,0 +1,58 @@
+"""Report files, written whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+
+from ddpdoctor.errors import UsageError
+
+FORMATS_BY_SUFFIX = {".json": "json", ".md": "markdown", ".markdown": "markdown", ".txt": "text", ".log": "text"}
+
+
+def format_of(path: str) -> str | None:
+    return FORMATS_BY_SUFFIX.get(os.path.splitext(path)[1].lower())
+
+
+def refuse_unwritable(path: str) -> None:
+    """For use before the work starts, so that none of it is lost."""
+    if not os.path.basename(path) or os.path.isdir(path):
+        raise UsageError(f"can't write {path!r}: it is a folder, not a file")
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise UsageError(f"can't write {path!r}: it is read-only")
+    if not _is_device(path):
+        try:
+            open(_draft_of(path), "xb").close()
+            os.remove(_draft_of(path))
+        except OSError as error:
+            raise UsageError(f"can't write {path!r}: {error.strerror}") from error
+
+
+def write_atomically(path: str, text: str) -> None:
+    draft = path if _is_device(path) else _draft_of(path)
+    try:
+        with open(draft, "wb") as file:
+            file.write(text.encode("utf-8", "backslashreplace"))
+        if draft != path:
+            if os.path.exists(path):
+                shutil.copymode(path, draft)
+            os.replace(draft, os.path.realpath(path))
+    except OSError as error:
+        raise UsageError(f"can't write {path!r}: {error.strerror}") from error
+    finally:
+        if draft != path:
+            with contextlib.suppress(OSError):
+                os.remove(draft)
+
+
+def _is_device(path: str) -> bool:
+    """Such as /dev/stdout or a pipe, which must be written to and not replaced."""
+    return path.startswith(("/dev/std", "/dev/fd/")) or (os.path.exists(path) and not os.path.isfile(path))
+
+
+_DRAFT_SUFFIX = f".{os.urandom(4).hex()}.part"
+
+
+def _draft_of(path: str) -> str:
+    return os.path.realpath(path) + _DRAFT_SUFFIX

@@ -1,0 +1,168 @@
+"""The report as a terminal shows it. Prose is wrapped; what is meant to be pasted never is."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import IO, Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from ddpdoctor.model.facts import Table
+from ddpdoctor.model.problem import Finding
+from ddpdoctor.model.remedy import Remedy
+from ddpdoctor.model.report import Report
+from ddpdoctor.model.trial import Trial
+from ddpdoctor.model.words import numbered
+from ddpdoctor.output import text as words
+from ddpdoctor.output.text import printable, printable_lines
+
+WIDEST = 110
+EVIDENCE_LINES = 10
+LONGEST_EVIDENCE = 600
+# For each status or severity: its sign, the sign for a stream that can't encode that one, and its style.
+MARKS = {
+    "passed": ("✓", "+", "green"),
+    "warned": ("!", "!", "yellow"),
+    "failed": ("✗", "x", "red"),
+    "skipped": ("-", "-", "dim"),
+    "crashed": ("?", "?", "magenta"),
+    "not-tried": ("-", "-", "dim"),
+    "error": ("✗", "x", "red"),
+    "warning": ("!", "!", "yellow"),
+    "info": ("i", "i", "cyan"),
+}
+VERDICT_STYLES = {"ready": "green", "warnings": "yellow", "not-ready": "red", "incomplete": "magenta"}
+PLAIN_SPELLINGS = str.maketrans({"·": "|", "×": "x", "…": "...", "–": "-"})
+
+
+class Page:
+    """Writes lines to a stream, in what that stream can encode."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._console = Console(file=stream, highlight=False, soft_wrap=True, emoji=False, markup=False)
+        self._encoding = getattr(stream, "encoding", None) or "utf-8"
+        self._unicode = self._encoding.lower().startswith("utf")
+        self._lines: list[Text] = []
+        self.width = max(40, min(self._console.width, WIDEST) - 1)
+
+    def mark(self, status: str) -> tuple[str, str]:
+        sign, plain_sign, style = MARKS[status]
+        return f"{sign if self._unicode else plain_sign} ", style
+
+    def line(self, *parts: tuple[str, str]) -> None:
+        self._lines.append(Text.assemble(*((self._encodable(printable(text)), style) for text, style in parts)))
+
+    def prose(self, text: str, *lead: tuple[str, str], indent: int = 0, style: str = "") -> None:
+        """Later lines start under the first one's text."""
+        hanging = indent + sum(len(part) for part, _ in lead)
+        start: Sequence[tuple[str, str]] = ((" " * indent, ""), *lead)
+        for paragraph in printable_lines(text) if text or lead else ():
+            room = max(20, self.width - hanging)
+            for line in textwrap.wrap(paragraph, room, break_long_words=False, break_on_hyphens=False) or [""]:
+                self.line(*start, (line, style))
+                start = ((" " * hanging, ""),)
+
+    def verbatim(self, lines: Iterable[str], indent: int, style: str = "") -> None:
+        for line in lines:
+            self.line((" " * indent, ""), (line, style))
+
+    def flush(self) -> None:
+        self._console.print(Text("\n").join(self._lines))
+        self._lines = []
+
+    def _encodable(self, text: str) -> str:
+        spelled = text if self._unicode else text.translate(PLAIN_SPELLINGS)
+        return spelled.encode(self._encoding, "backslashreplace").decode(self._encoding)
+
+
+def write_report(report: Report, stream: IO[str], verbose: bool = False) -> None:
+    page = Page(stream)
+    name, headline = f"{report.tool.name} {report.tool.version}", " · ".join(report.headline)
+    if len(name) + len(headline) + 3 <= page.width:
+        page.line((name, "bold"), (headline and f"   {headline}", ""))
+    else:
+        page.line((name, "bold"))
+        page.prose(headline)
+    _subjects(page, report, verbose)
+    for table in report.tables:
+        _table(page, table)
+    for finding in report.findings:
+        _finding(page, finding, verbose)
+    for trial in report.trials if verbose else ():
+        _trial(page, trial)
+    page.line()
+    page.prose(words.working_sentence(report), style="green")
+    page.prose(words.verdict_sentence(report), style=f"bold {VERDICT_STYLES[report.verdict]}")
+    page.prose(words.scope_sentences(report))
+    page.flush()
+
+
+def _subjects(page: Page, report: Report, verbose: bool) -> None:
+    details = {subject.detail for subject in report.subjects}
+    crashed = [check for check in report.checks if check.status == "crashed" and check.detail not in details]
+    groups = [
+        [(subject.status, subject.title, subject.detail) for subject in report.subjects],
+        [(check.status, check.id, check.detail) for check in (report.checks if verbose else crashed)],
+    ]
+    for rows in filter(None, groups):
+        page.line()
+        width = max(len(title) for _, title, _ in rows) + 2
+        for status, title, detail in rows:
+            said = f"crashed: {detail}" if status == "crashed" and detail else detail
+            page.prose(said, page.mark(status), (title.ljust(width if said else 0), "bold"), indent=2)
+
+
+def _table(page: Page, table: Table) -> None:
+    rows = [[printable(cell) for cell in row] for row in (table.columns, *table.rows)]
+    widths = [max(len(row[index]) for row in rows if index < len(row)) for index in range(len(table.columns))]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+    page.line()
+    page.prose(table.title, indent=2, style="bold")
+    page.verbatim(lines[:1], 4, "dim")
+    page.verbatim(lines[1:], 4)
+
+
+def _finding(page: Page, finding: Finding, verbose: bool) -> None:
+    page.line()
+    mark = page.mark(finding.severity)
+    title = (finding.title or finding.code) + (f" ({numbered('node', finding.nodes)})" if finding.nodes else "")
+    gap = page.width - 2 - len(title) - len(finding.code)
+    if gap >= 2:
+        page.line(mark, (title, f"bold {mark[1]}"), (" " * gap + finding.code, "dim"))
+    else:
+        page.prose(f"{title}  [{finding.code}]", mark, style=f"bold {mark[1]}")
+    page.prose(finding.summary, indent=2)
+    page.prose(finding.why if finding.severity != "info" or verbose else "", indent=2)
+    evidence = [line for item in finding.evidence for line in item.split("\n")]
+    for line in evidence if verbose else evidence[:EVIDENCE_LINES]:
+        shown = line if verbose or len(line) <= LONGEST_EVIDENCE else f"{line[:LONGEST_EVIDENCE]}…"
+        page.prose(shown, ("| ", "dim"), indent=2, style="dim")
+    if not verbose and len(evidence) > EVIDENCE_LINES:
+        page.prose(f"and {len(evidence) - EVIDENCE_LINES} more lines, under -v", indent=4, style="dim")
+    for remedy in finding.remedies:
+        write_remedy(page, remedy)
+
+
+def write_remedy(page: Page, remedy: Remedy) -> None:
+    failed = remedy.proof == "failed"
+    page.line()
+    page.prose(words.remedy_sentence(remedy), indent=2, style="dim" if failed else "bold")
+    if words.proof_sentence(remedy):
+        mark = page.mark(remedy.proof)
+        page.prose(words.proof_sentence(remedy), mark, indent=4, style=mark[1])
+    for step in () if failed else remedy.steps:
+        page.prose(step.text, indent=4)
+        page.verbatim((*step.commands, *step.code), 6, "cyan")
+
+
+def _trial(page: Page, trial: Trial) -> None:
+    page.line()
+    change = f" with {trial.change.describe()}" if trial.change else ""
+    page.prose(
+        f"Trial{change}, {trial.seconds:.1f} s. {trial.summary()}", page.mark("passed" if trial.passed else "failed")
+    )
+    for rank in trial.ranks:
+        if rank.outcome != "passed":
+            page.prose(words.rank_title(rank) + (f": {rank.error}" if rank.error else ""), indent=2)
+            page.verbatim(rank.stack.splitlines(), 4, "dim")

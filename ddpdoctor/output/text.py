@@ -1,0 +1,77 @@
+"""Words that every format shares, and other people's text made safe to show."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+from ddpdoctor.model.remedy import Remedy
+from ddpdoctor.model.report import Report
+from ddpdoctor.model.trial import Rank
+from ddpdoctor.model.words import count
+
+# Control characters, and those that reorder or hide what is around them.
+UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
+VERDICTS = {
+    "check": {"ready": "Ready", "warnings": "Ready", "not-ready": "Not ready", "incomplete": "Incomplete"},
+    "explain": {
+        "ready": "No failure in this log",
+        "warnings": "No failure in this log",
+        "not-ready": "The job failed",
+        "incomplete": "No cause found",
+    },
+    "scan": {
+        "ready": "Nothing to change",
+        "warnings": "Worth a look",
+        "not-ready": "This code won't start here",
+        "incomplete": "Incomplete",
+    },
+}
+
+
+def printable(text: str) -> str:
+    """One line, in which a control character shows as its escape."""
+    return UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\t", " "))
+
+
+def printable_lines(text: str) -> list[str]:
+    return [printable(line) for line in re.split(r"\r?\n", text)]
+
+
+def verdict_sentence(report: Report) -> str:
+    severities = Counter(finding.severity for finding in report.findings)
+    crashed = sum(check.status == "crashed" for check in report.checks)
+    counts = [count(severities[severity], severity) for severity in ("error", "warning") if severities[severity]]
+    if crashed:
+        counts.append(f"{count(crashed, 'check')} crashed")
+    verdict = VERDICTS.get(report.tool.command, VERDICTS["check"])[report.verdict]
+    return f"{verdict}: {', '.join(counts)}." if counts else f"{verdict}."
+
+
+def scope_sentences(report: Report) -> str:
+    parts = (("Ignored", report.ignored), ("Tested", report.tested), ("Not tested", report.untested))
+    return " ".join(f"{label}: {', '.join(items)}." for label, items in parts if items)
+
+
+def working_sentence(report: Report) -> str:
+    """Only worth saying when the job, as it is, doesn't work."""
+    working = report.working
+    if working and working.change:
+        besides_the_backend = replace(working.change, backend=None).describe()
+        return f"Known to work here: {working.summary}{besides_the_backend and f', with {besides_the_backend}'}."
+    return ""
+
+
+def remedy_sentence(remedy: Remedy) -> str:
+    return f"{'Fix' if remedy.kind == 'cure' else 'Workaround'}: {remedy.summary}"
+
+
+def proof_sentence(remedy: Remedy) -> str:
+    if remedy.proof == "not-tried":
+        return f"not proved: {remedy.proof_detail}" if remedy.proof_detail else ""
+    return f"tried here, {'and it works' if remedy.proof == 'passed' else 'and it did not help'}: {remedy.proof_detail}"
+
+
+def rank_title(rank: Rank) -> str:
+    return f"{'launcher' if rank.rank < 0 else f'rank {rank.rank}'}, {rank.outcome} at {rank.stage}"

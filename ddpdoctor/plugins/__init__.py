@@ -1,0 +1,1 @@
+"""What a plug-in can contribute, and how plug-ins are found."""

@@ -1,0 +1,43 @@
+"""Which Python to examine."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from importlib.machinery import PathFinder
+
+from ddpdoctor.errors import UsageError
+
+IN_AN_ENVIRONMENT = ("bin/python", "Scripts/python.exe", "python.exe")
+
+
+def choose_python(asked: str | None) -> tuple[str, str]:
+    """The interpreter, and why that one."""
+    if asked is not None:
+        found = _in_environment(os.path.expanduser(asked)) or shutil.which(os.path.expanduser(asked))
+        if not found:
+            raise UsageError(f"{asked!r} is no Python: there is no such program")
+        return found, "as asked"
+    if "torch" in sys.modules or _doctor_has_torch():
+        return sys.executable, "the doctor's own"
+    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        found = _in_environment(os.environ.get(variable, ""))
+        if found:
+            return found, "the active environment"
+    for name in ("python", "python3"):
+        found = shutil.which(name)
+        # Windows puts a python.exe on PATH that only opens its app store.
+        if found and "windowsapps" not in found.lower():
+            return found, "first on PATH"
+    return sys.executable, "the doctor's own"
+
+
+def _doctor_has_torch() -> bool:
+    spec = PathFinder.find_spec("torch", [entry for entry in sys.path if entry not in ("", os.getcwd())])
+    return bool(spec and spec.has_location)
+
+
+def _in_environment(folder: str) -> str | None:
+    candidates = (os.path.join(folder, *relative.split("/")) for relative in IN_AN_ENVIRONMENT)
+    return next(filter(os.path.isfile, candidates), None) if folder else None

@@ -1,0 +1,169 @@
+"""The examined interpreter. It imports torch once and, on Linux, does everything else in forks of that process."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from typing import Any, Callable, Mapping
+
+from ddpdoctor import inside
+from ddpdoctor.errors import UsageError
+from ddpdoctor.model.job import Interpreter
+from ddpdoctor.model.options import Options
+from ddpdoctor.model.plain import to_plain
+from ddpdoctor.model.trial import Call
+from ddpdoctor.process import warden
+from ddpdoctor.process.choose import choose_python
+from ddpdoctor.process.worker import POLL_SECONDS, Outcome, Worker
+from ddpdoctor.process.workspace import Workspace, changed, send_line
+
+START_TIMEOUT = 30.0
+STACKS_BEFORE_DEADLINE = 0.7
+# With -c, a program that is no Python can't mistake the agent for a script of its own.
+BOOTSTRAP = "import sys;sys.path[:]=filter(None,sys.path);f=sys.argv[1];exec(compile(open(f,'rb').read(),f,'exec'))"
+# torch reads most other variables while it is imported, so a fork would not see them change.
+READ_AFTER_IMPORT = (
+    *("MASTER_", "NCCL_", "GLOO_SOCKET_IFNAME", "USE_LIBUV", "CUDA_VISIBLE_DEVICES"),
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_", "PET_"),
+)
+
+Env = Mapping[str, "str | None"]
+Timeouts = Mapping[str, float]
+"""Seconds without progress by stage, and under "" for every other stage."""
+
+
+def inside_file(name: str) -> str:
+    return os.path.join(os.path.dirname(inside.__file__), name)
+
+
+AGENT = inside_file("agent.py")
+
+
+class Patient:
+    def __init__(self, workspace: Workspace, python: str | None, options: Options) -> None:
+        self.workspace = workspace
+        self.options = options
+        self.python, self._chosen_because = choose_python(python)
+        self._forks = sys.platform == "linux"
+        self._lock = threading.Lock()
+        self._imported: Outcome | None = None
+        self._standing_by = True
+        self._agent = Worker(workspace, workspace.new_base())
+        request = self._request(self._agent.base, {}, self._timeouts(START_TIMEOUT), torch=options.import_torch)
+        describe = to_plain(Call(inside_file("interpreter.py"), "describe"))
+        try:
+            self._process = self._spawn(
+                self._agent, [self.python], {**request, "describe": describe, "forks": self._forks}
+            )
+        except OSError as error:
+            raise UsageError(f"{self.python!r} is no Python: {error.strerror or error}") from error
+
+    def describe(self) -> Interpreter:
+        self._agent.wait(lambda stage: START_TIMEOUT, until="interpreter")
+        if "interpreter" not in self._agent.told:
+            outcome = self._agent.outcome()
+            said = outcome.output.strip().splitlines()[-1:] or [outcome.error]
+            raise UsageError(f"{self.python!r} is no Python 3.7 or newer: {said[0][:200]}")
+        return Interpreter(**self._agent.told["interpreter"], chosen_because=self._chosen_because)
+
+    def import_torch(self) -> Outcome:
+        """Waits for the one import that all probes share."""
+        with self._lock:
+            if self._imported is None:
+                self._agent.wait(lambda stage: self.options.stage_timeout("import"), until="imported")
+                done = "imported" in self._agent.told
+                self._imported = Outcome("returned", told=dict(self._agent.told)) if done else self._agent.outcome()
+                self._standing_by = done
+            return self._imported
+
+    def start(self, call: Call, env: Env, timeouts: Timeouts, fresh: bool = False) -> Worker:
+        """Calls a function with torch imported."""
+        worker = Worker(self.workspace, self.workspace.new_base())
+        request = {**self._request(worker.base, env, timeouts, torch=True), "call": to_plain(call)}
+        self.import_torch()
+        with self._lock:
+            warm = self._standing_by and not fresh and self._process.poll() is None
+            if not (warm and all(name.startswith(READ_AFTER_IMPORT) for name in env)):
+                self._spawn(worker, [self.python], request)
+            elif self._forks:
+                send_line(self._process.stdin, request)
+                worker.exit_code_of = lambda: worker.told.get("exit_code", self._process.poll())
+                worker.kill = lambda: _kill_fork(worker)
+            else:
+                send_line(self._process.stdin, request)
+                worker.exit_code_of, worker.kill = self._agent.exit_code_of, self._agent.kill
+                self._standing_by = False
+        return worker
+
+    def call(self, call: Call, env: Env, timeout: float, fresh: bool = False) -> Outcome:
+        timeouts = self._timeouts(timeout)
+        return _finish(self.start(call, env, timeouts, fresh), timeouts)
+
+    def call_in_doctors_python(self, call: Call, timeout: float) -> Outcome:
+        """Calls a function with the doctor's own packages at hand, and no torch."""
+        worker = Worker(self.workspace, self.workspace.new_base())
+        timeouts = {"": timeout, "start": START_TIMEOUT}
+        request = {**self._request(worker.base, {}, timeouts, torch=False), "call": to_plain(call)}
+        request["path"] = [str(entry) for entry in sys.path if entry not in ("", os.getcwd())]
+        self._spawn(worker, [sys.executable, "-I", "-S"], request)
+        return _finish(worker, timeouts)
+
+    def request_file(self, base: str, call: Call, timeouts: Timeouts) -> str:
+        """For ranks that a launcher starts. Each adds its local rank to `base`."""
+        with open(base + ".request", "w", encoding="ascii") as file:
+            json.dump({**self._request(base, {}, timeouts, torch=True), "call": to_plain(call)}, file)
+        return base + ".request"
+
+    def _timeouts(self, timeout: float) -> Timeouts:
+        return {"": timeout, "start": START_TIMEOUT, "import": self.options.stage_timeout("import")}
+
+    @staticmethod
+    def _request(base: str, env: Env, timeouts: Timeouts, torch: bool) -> dict[str, Any]:
+        stacks_after = {stage: seconds * STACKS_BEFORE_DEADLINE for stage, seconds in timeouts.items()}
+        return {
+            "agent": AGENT,
+            "base": base,
+            "env": dict(env),
+            "stacks_after": stacks_after,
+            "torch": torch,
+            "path": None,
+        }
+
+    def _spawn(self, worker: Worker, python: list[str], request: dict[str, Any]) -> subprocess.Popen[bytes]:
+        env = changed(os.environ, request["env"])
+        process = self.workspace.spawn([*python, "-c", BOOTSTRAP, AGENT], env, worker.base + ".output")
+        send_line(process.stdin, request)
+        worker.exit_code_of = process.poll
+        worker.kill = lambda: self.workspace.kill(process)
+        return process
+
+
+def timeout_by_stage(timeouts: Timeouts) -> Callable[[str], float]:
+    return lambda stage: timeouts.get(stage, timeouts[""])
+
+
+def _finish(worker: Worker, timeouts: Timeouts) -> Outcome:
+    try:
+        worker.wait(timeout_by_stage(timeouts))
+        return worker.outcome()
+    finally:
+        worker.kill()
+
+
+def _kill_fork(worker: Worker) -> None:
+    """Waits for the fork to be gone, so that the next trial finds its port and its GPU free."""
+    give_up = time.monotonic() + 2
+    # One that has returned is about to leave, and saves the search for its descendants.
+    signalled = worker.ending == "returned"
+    while time.monotonic() < give_up:
+        worker.poll()
+        if worker.exit_code is not None:
+            return
+        if not signalled and "pid" in worker.told:
+            warden.kill_tree(worker.told["pid"])
+            signalled = True
+        time.sleep(POLL_SECONDS)

@@ -1,0 +1,64 @@
+"""A process that cleans up after the doctor, however the doctor ends. Its standard input is the lifeline.
+
+Each line is a JSON pair: ["process", pid], ["ended", pid] or ["path", file or folder to remove].
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import time
+
+
+def kill_tree(pid: int) -> None:
+    """POSIX only: on Windows a Job Object does this."""
+    victims = [pid]
+    try:
+        import psutil
+
+        # torchrun's workers leave its process group, so the group alone is not enough.
+        victims += [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    except Exception:
+        pass
+    for victim in victims:
+        for kill in (os.killpg, os.kill):
+            try:  # noqa: SIM105 - importing contextlib would slow every start.
+                kill(victim, signal.SIGKILL)
+            except OSError:
+                pass
+
+
+def remove(path: str) -> None:
+    import shutil
+
+    # A dying process can still create files, and on Windows it keeps them locked.
+    for _ in range(100):
+        try:
+            shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
+            return
+        except OSError:
+            if not os.path.lexists(path):
+                return
+            time.sleep(0.05)
+
+
+def main() -> None:
+    sys.path[:] = json.loads(sys.argv[1])
+    processes, paths = set(), []
+    for kind, value in map(json.loads, sys.stdin):
+        if kind == "path":
+            paths.append(value)
+        elif kind == "process":
+            processes.add(value)
+        else:
+            processes.discard(value)
+    for pid in processes:
+        kill_tree(pid)
+    for path in paths:
+        remove(path)
+
+
+if __name__ == "__main__":
+    main()

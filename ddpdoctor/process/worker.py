@@ -1,0 +1,135 @@
+"""The doctor's view of one child: what it has told so far, and how it ended."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import time
+from dataclasses import dataclass, field
+from typing import Any, Callable, Mapping
+
+from ddpdoctor.process.workspace import Closed, Workspace
+
+POLL_SECONDS = 0.004
+TAIL_BYTES = 64 * 1024
+BOOKKEEPING = ("pid", "exit_code", "raised", "traceback", "at", "returned")
+WINDOWS_CRASHES = {
+    0xC0000005: "an access violation",
+    0xC000001D: "an illegal instruction",
+    0xC00000FD: "a stack overflow",
+    0xC0000135: "a missing DLL",
+    0xC0000409: "a fatal error in native code",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What came of a function that was called in a child."""
+
+    ending: str
+    """returned, raised, crashed or hung."""
+    value: Any = None
+    told: Mapping[str, Any] = field(default_factory=dict)
+    """The latest value of everything that it passed to `tell`, also if it never returned."""
+    error: str = ""
+    stack: str = ""
+    output: str = ""
+
+    def result(self) -> Any:
+        """The value, for callers to whom any other ending is a bug."""
+        if self.ending != "returned":
+            raise ChildProcessError(self.error)
+        return self.value
+
+
+class Worker:
+    def __init__(self, workspace: Workspace, base: str) -> None:
+        self.base = base
+        self.told: dict[str, Any] = {"stage": "start"}
+        self.last_progress = time.monotonic()
+        self.exit_code_of: Callable[[], int | None] = lambda: self.told.get("exit_code")
+        self.kill: Callable[[], None] = lambda: None
+        self.exit_code: int | None = None
+        self._workspace = workspace
+        self._read = 0
+
+    def poll(self) -> None:
+        if self._workspace.closed:
+            raise Closed
+        # The exit comes first, so that nothing told just before it is missed.
+        self.exit_code = self.exit_code_of()
+        unread = _read(self.base + ".journal", self._read)
+        whole_lines = unread[: unread.rfind(b"\n") + 1]
+        self._read += len(whole_lines)
+        for line in whole_lines.splitlines():
+            self.told.update(json.loads(line))
+            self.last_progress = time.monotonic()
+
+    @property
+    def ending(self) -> str | None:
+        for ending in ("raised", "returned"):
+            if ending in self.told:
+                return ending
+        return None if self.exit_code is None else "crashed"
+
+    def wait(self, timeout: Callable[[str], float], until: str = "returned") -> None:
+        """Until it tells `until`, ends, or makes no progress for its current stage's timeout."""
+        while True:
+            self.poll()
+            silence = time.monotonic() - self.last_progress
+            if until in self.told or self.ending or silence > timeout(self.told["stage"]):
+                return
+            time.sleep(POLL_SECONDS)
+
+    def outcome(self) -> Outcome:
+        ending = self.ending or "hung"
+        if ending == "crashed":
+            time.sleep(0.05)  # Its last words may still be in the pipe.
+        errors = {
+            "raised": self.told.get("raised", ""),
+            "crashed": describe_exit(self.exit_code or 0),
+            "hung": f"no progress for {time.monotonic() - self.last_progress:.0f} s",
+        }
+        return Outcome(
+            ending=ending,
+            value=self.told.get("returned"),
+            told={key: value for key, value in self.told.items() if key not in BOOKKEEPING},
+            error=errors.get(ending, ""),
+            stack="" if ending == "returned" else self.told.get("traceback") or self._last_stack(),
+            output=_text(self.base + ".output"),
+        )
+
+    def _last_stack(self) -> str:
+        dumps = _text(self.base + ".stacks").split("Timeout (")
+        return dumps[-1].partition("\n")[2].strip()
+
+
+def describe_exit(code: int) -> str:
+    if code < 0:
+        names = {int(each): each.name for each in signal.Signals}
+        return f"killed by signal {-code} ({names.get(-code, 'unknown')})"
+    if code >= 0xC0000000:
+        return f"ended by {WINDOWS_CRASHES.get(code, 'a Windows exception')} (0x{code:08X})"
+    return f"exited with code {code}"
+
+
+def _read(path: str, start: int) -> bytes:
+    """A negative start counts from the end."""
+    try:
+        size = os.path.getsize(path)
+        if size == start:
+            return b""
+        with open(path, "rb") as file:
+            file.seek(max(0, size + start) if start < 0 else start)
+            return file.read()
+    except FileNotFoundError:
+        return b""
+
+
+def _text(path: str) -> str:
+    data = _read(path, -TAIL_BYTES)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:  # Windows writes system errors in the local code page.
+        return data.decode("mbcs" if os.name == "nt" else "utf-8", errors="replace")

@@ -1,0 +1,138 @@
+"""The scratch folder and the processes of one examination. Closing it, or dying, removes them all."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import IO, Any, Mapping, Sequence
+
+from ddpdoctor.errors import UsageError
+from ddpdoctor.process import warden
+
+MOST_OUTPUT_BYTES = 8 * 1024 * 1024
+
+if sys.platform == "win32":
+    from ddpdoctor.process.windows import CREATE_SUSPENDED, JobObject
+
+    OUT_OF_CTRL_C: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    CONTAINED: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | CREATE_SUSPENDED}
+else:
+    OUT_OF_CTRL_C: dict[str, Any] = {"start_new_session": True}
+    CONTAINED = OUT_OF_CTRL_C
+
+
+class Closed(Exception):
+    """The examination is over; threads that are still at work end with this."""
+
+
+def send_line(stream: IO[bytes] | None, message: object) -> None:
+    """A reader that has died is noticed by its exit code, not here."""
+    with contextlib.suppress(OSError, ValueError):
+        if stream:
+            stream.write(json.dumps(message).encode() + b"\n")
+            stream.flush()
+
+
+def changed(variables: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in {**variables, **changes}.items() if value is not None}
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self.closed = False
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._trees: dict[subprocess.Popen[bytes], Any] = {}
+        self._warden = subprocess.Popen(
+            [sys.executable, "-I", "-S", warden.__file__, json.dumps(sys.path, default=str)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            **OUT_OF_CTRL_C,
+        )
+        try:
+            self.folder = self.claim(os.path.join(tempfile.gettempdir(), f"ddpdoctor-{os.urandom(6).hex()}"))
+            os.mkdir(self.folder, 0o700)
+        except OSError as error:
+            self.close()
+            raise UsageError(f"can't make a temporary folder ({error}); set TMPDIR to a writable one") from error
+
+    def __enter__(self) -> Workspace:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def claim(self, path: str) -> str:
+        """Has `path` removed at the end."""
+        self._tell_warden("path", path)
+        return path
+
+    def new_base(self) -> str:
+        """An unused prefix for file names."""
+        return os.path.join(self.folder, f"{next(self._numbers)}-")
+
+    def spawn(self, command: Sequence[str], env: Mapping[str, str], output: str) -> subprocess.Popen[bytes]:
+        """The child must wait for a line on its standard input, so that none runs unknown to the warden."""
+        temporary = dict.fromkeys(("TEMP", "TMP") if sys.platform == "win32" else ("TMPDIR",), self.folder)
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with self._lock:
+            if self.closed:
+                raise Closed
+            process = subprocess.Popen(command, env={**env, **temporary}, **pipes, **CONTAINED)
+            if sys.platform == "win32":
+                self._trees[process] = JobObject(process.pid)
+            else:
+                self._trees[process] = None
+                self._tell_warden("process", process.pid)
+        threading.Thread(target=_save_output, args=(process.stdout, output), daemon=True).start()
+        return process
+
+    def kill(self, process: subprocess.Popen[bytes]) -> None:
+        with self._lock:
+            if process not in self._trees:
+                return
+            job_object = self._trees.pop(process)
+            if sys.platform == "win32":
+                job_object.close()
+                process.kill()
+            else:
+                warden.kill_tree(process.pid)
+                self._tell_warden("ended", process.pid)
+        _hang_up(process, patience=2)  # A process stuck in a driver call can't be killed.
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+        for process in list(self._trees):
+            self.kill(process)
+        _hang_up(self._warden, patience=10)
+
+    def _tell_warden(self, kind: str, value: object) -> None:
+        with self._lock:
+            send_line(self._warden.stdin, [kind, value])
+
+
+def _hang_up(process: subprocess.Popen[bytes], patience: float) -> None:
+    with contextlib.suppress(OSError):
+        if process.stdin:
+            process.stdin.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(patience)
+
+
+def _save_output(pipe: IO[bytes], path: str) -> None:
+    """Python under Wine can't start with a file as its output, so it gets a pipe everywhere."""
+    room = MOST_OUTPUT_BYTES
+    with pipe:
+        for chunk in iter(lambda: os.read(pipe.fileno(), 65536), b""):
+            room -= len(chunk)
+            if room > 0:
+                with contextlib.suppress(OSError), open(path, "ab") as file:
+                    file.write(chunk)

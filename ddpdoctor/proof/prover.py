@@ -1,0 +1,135 @@
+"""A remedy is proved when the trial fails without its Change and passes with it, in new processes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Callable, Iterator, Sequence
+
+from ddpdoctor.model.job import NO_LAUNCHER
+from ddpdoctor.model.problem import Finding
+from ddpdoctor.model.remedy import Change, Remedy
+from ddpdoctor.model.signature import Tier
+from ddpdoctor.model.trial import Plan, Trial
+from ddpdoctor.trial.runner import OutOfTime
+
+MOST_TRIALS = 16
+MOST_FAULTS_AT_ONCE = 4
+PROOF_ORDER = ("passed", "not-tried", "failed")
+
+
+class Prover:
+    def __init__(
+        self,
+        baseline: Trial,
+        findings: Sequence[Finding],
+        run: Callable[[Plan], Trial],
+        diagnose: Callable[[Trial], list[Finding]],
+    ) -> None:
+        self.findings = list(findings)
+        """Up to date after every trial, so that an interruption loses nothing."""
+        self.working: Trial | None = baseline if baseline.passed else None
+        self._baseline = baseline
+        self._trials = [baseline]
+        self._run = run
+        self._diagnose = diagnose
+
+    def prove(self) -> None:
+        index = 0
+        while index < len(self.findings):  # Faults that were hidden behind others are added on the way.
+            if self.findings[index].severity != "info":
+                self._prove_finding(index)
+            index += 1
+
+    def _prove_finding(self, index: int) -> None:
+        remedies = list(self.findings[index].remedies)
+        for position, remedy in enumerate(remedies):
+            if not remedy.change or any(done.proof == "passed" and done.when == remedy.when for done in remedies):
+                continue
+            try:
+                remedies[position] = self._try(remedy, remedy.change, self.findings[index])
+            except OutOfTime:
+                remedies[position] = replace(remedy, proof_detail="the budget for trials ran out")
+            self.findings[index] = replace(self.findings[index], remedies=tuple(remedies))
+        self.findings[index] = self._dismissed_if_absent(self.findings[index])
+
+    def _dismissed_if_absent(self, finding: Finding) -> Finding:
+        """A warning about how the job might be run lapses if running it that way passed."""
+        conditions = [remedy.when for remedy in finding.remedies if remedy.change]
+        if finding.severity == "warning" and conditions and all(conditions):
+            trials = [self._known(self._baseline.plan + when) for when in conditions]
+            if all(trial and trial.passed for trial in trials):
+                return replace(finding, severity="info", remedies=()).adding(
+                    f"The trial passed {conditions[0].describe()}, so this may not affect you."
+                )
+        return finding
+
+    def _try(self, remedy: Remedy, change: Change, finding: Finding) -> Remedy:
+        ground = self._baseline.plan + remedy.when
+        if ground + change == ground or self._trial(ground).passed:
+            return remedy
+        whole = next(self._completions(ground, change, {finding.code}, remedy.guess), None)
+        if whole is None:
+            return replace(remedy, proof="failed", proof_detail=self._trial(ground + change).summary())
+        # A guess that seems to help may only have met a fault that comes and goes.
+        without = self._trial(ground + (whole - change), again=remedy.guess)
+        if without.passed:
+            return replace(remedy, guess=False, proof_detail="the trial then passed without it too")
+        passed = self._trial(ground + whole)
+        if self.working is None and not remedy.when:
+            self.working = passed
+        launcher = ", no launcher" if passed.launcher == NO_LAUNCHER else ""
+        together = f", together with {(whole - change).describe()}" if whole - change else ""
+        return replace(remedy, proof="passed", change=whole, proof_detail=f"{passed.setup()}{launcher}{together}")
+
+    def _completions(self, ground: Plan, change: Change, mended: set[str], guess: bool) -> Iterator[Change]:
+        """`change` if it is enough, or else with the remedies for whatever stands in its way next."""
+        trial = self._trial(ground + change)
+        if trial.passed:
+            yield change
+        elif len(mended) < MOST_FAULTS_AT_ONCE:
+            for obstacle in self._obstacles(trial, mended, guess):
+                for remedy in obstacle.remedies:
+                    # What the first Change set must stand, or it would get the credit for another's work.
+                    addition = (remedy.change or Change()) - change
+                    if addition and not remedy.guess and ground + remedy.when == ground:
+                        yield from self._completions(ground, change + addition, mended | {obstacle.code}, guess)
+
+    def _obstacles(self, trial: Trial, mended: set[str], guess: bool) -> list[Finding]:
+        shown = [finding for finding in self._diagnose(trial) if finding.tier == Tier.CAUSE]
+        if any(finding.code in mended for finding in shown):
+            return []
+        errors = [finding for finding in self.findings if finding.severity == "error"]
+        # A guess can run into a fault that the job itself never would.
+        for hidden in [] if guess else shown:
+            if all(hidden.code != error.code for error in errors):
+                self._reveal(hidden.adding(f"It shows with {trial.plan.change.describe()}."))
+        predicted = [error for error in errors if error.stage == trial.failed_stage and error.code not in mended]
+        return [*shown, *(error for error in predicted if all(error.code != each.code for each in shown))]
+
+    def _reveal(self, hidden: Finding) -> None:
+        if self._baseline.passed:
+            hidden = replace(hidden, severity="warning")
+        if all((hidden.code, hidden.severity) != (known.code, known.severity) for known in self.findings):
+            self.findings.append(hidden)
+
+    def _known(self, plan: Plan) -> Trial | None:
+        return next((trial for trial in self._trials if trial.plan == plan), None)
+
+    def _trial(self, plan: Plan, again: bool = False) -> Trial:
+        trial = None if again else self._known(plan)
+        if trial is None:
+            if len(self._trials) > MOST_TRIALS:
+                raise OutOfTime
+            trial = self._run(plan)
+            self._trials.append(trial)
+        return trial
+
+
+def best_remedies_first(finding: Finding) -> Finding:
+    """Failed remedies go last, and guesses that were never tried go. Advice that can't be tried keeps its place."""
+
+    def place(remedy: Remedy) -> int:
+        return PROOF_ORDER.index(remedy.proof) if remedy.change else 0
+
+    shown = [remedy for remedy in finding.remedies if remedy.proof != "not-tried" or not remedy.guess]
+    return replace(finding, remedies=tuple(sorted(shown, key=place)))

@@ -1,0 +1,1 @@
+"""Real ranks in child processes."""

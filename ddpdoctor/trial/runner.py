@@ -1,0 +1,166 @@
+"""Starts a Plan's ranks on this machine, directly or through the real launcher."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from dataclasses import dataclass, replace
+from typing import Callable, Sequence
+
+from ddpdoctor.advice.launchers import launcher_words
+from ddpdoctor.model.job import NO_LAUNCHER, Interpreter
+from ddpdoctor.model.plain import to_plain
+from ddpdoctor.model.problem import release
+from ddpdoctor.model.signature import Tier
+from ddpdoctor.model.trial import STAGE_ACTIVITY, Call, Plan, Rank, Trial
+from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.process.patient import AGENT, START_TIMEOUT, Patient, Timeouts, inside_file
+from ddpdoctor.process.worker import Worker
+from ddpdoctor.trial.rendezvous import Meeting, arrange, port_is_taken
+from ddpdoctor.trial.watch import LAUNCHER, judge, watch
+
+MOST_RANKS_KEPT = 64
+MOST_RANKS_READ = 8
+
+
+class OutOfTime(Exception):
+    """The budget ran out during a trial, which therefore shows nothing."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """This node's share of a trial."""
+
+    token: str
+    world_size: int
+    first_rank: int = 0
+    node: int = 0
+    launchers_store: bool = False
+    """Meet in the store that the launcher of this process already serves."""
+
+
+class TrialRunner:
+    def __init__(
+        self, patient: Patient, interpreter: Interpreter, catalog: Catalog, progress: Callable[[str], None]
+    ) -> None:
+        self.history: list[Trial] = []
+        self.deadline = math.inf
+        self._patient = patient
+        self._interpreter = interpreter
+        self.catalog = catalog
+        self._progress = progress
+        self._one_at_a_time = threading.Lock()
+
+    def run(self, plan: Plan) -> Trial:
+        with self._one_at_a_time:
+            started = time.monotonic()
+            self._stop_if_late()
+            ranks, world_size, nnodes = self._run(plan)
+            if ranks[0].outcome == "stopped":
+                self._stop_if_late()
+            trial = self._conclude(plan, ranks, world_size, nnodes, time.monotonic() - started)
+            self.history.append(trial)
+            return trial
+
+    def _run(self, plan: Plan) -> tuple[list[Rank], int, int]:
+        """The ranks by blame, the world size and the number of nodes."""
+        token = f"ddpdoctor-{os.urandom(4).hex()}"
+        port = arrange(plan, self._patient.workspace, token).port
+        if port and port_is_taken(port):
+            # Other ranks would connect to whatever listens there, and that may be someone's training job.
+            alone = self.run_share(replace(plan, device_indexes=plan.device_indexes[:1]), Span(token, 1), self._is_late)
+            if alone[0].outcome != "passed":
+                return alone, len(plan.device_indexes), 1
+        return self.run_share(plan, Span(token, len(plan.device_indexes)), self._is_late), len(plan.device_indexes), 1
+
+    def run_share(self, plan: Plan, span: Span, called_off: Callable[[], bool]) -> list[Rank]:
+        plan = replace(plan, env={**plan.env, **plan.node_env.get(str(span.node), {})})
+        meeting = arrange(plan, self._patient.workspace, span.token)
+        told_to_ranks = {
+            "backend": plan.backend,
+            "device": plan.device,
+            "device_indexes": plan.device_indexes,
+            "init_method": meeting.init_method,
+            "extras": to_plain(plan.extras),
+            "store_prefix": span.token if span.launchers_store and plan.init_method == "env://" else "",
+        }
+        call = Call(inside_file("rank.py"), "run", (told_to_ranks,))
+        timeouts = self._timeouts(plan)
+        what = f"Trying {plan.change.describe()}" if plan.change else "All-reduce"
+        workers: dict[int, Worker] = {}
+        try:
+            start = self._start_directly if plan.launcher == NO_LAUNCHER else self._start_through_launcher
+            start(workers, plan, span, meeting, call, timeouts)
+            hung = watch(
+                workers,
+                timeouts,
+                lambda stage: self._progress(f"{what}: {STAGE_ACTIVITY.get(stage, stage)}"),
+                called_off,
+            )
+            return judge(workers, hung, span.node)
+        finally:
+            for worker in workers.values():
+                worker.kill()
+
+    def _start_directly(
+        self, workers: dict[int, Worker], plan: Plan, span: Span, meeting: Meeting, call: Call, timeouts: Timeouts
+    ) -> None:
+        for local_rank in range(len(plan.device_indexes)):
+            place = {
+                "RANK": str(span.first_rank + local_rank),
+                "WORLD_SIZE": str(span.world_size),
+                "LOCAL_RANK": str(local_rank),
+                "LOCAL_WORLD_SIZE": str(len(plan.device_indexes)),
+                "TORCHELASTIC_USE_AGENT_STORE": None,
+            }
+            env = {**meeting.env, **place}
+            workers[span.first_rank + local_rank] = self._patient.start(call, env, timeouts, plan.fresh)
+
+    def _start_through_launcher(
+        self, workers: dict[int, Worker], plan: Plan, span: Span, meeting: Meeting, call: Call, timeouts: Timeouts
+    ) -> None:
+        workspace = self._patient.workspace
+        base = workspace.new_base()
+        flags = {**meeting.launcher_args, "--nproc-per-node": str(len(plan.device_indexes))}
+        words = launcher_words(flags, plan.launcher, release(self._interpreter.packages.get("torch", "")))
+        module = "torch.distributed.launch" if plan.launcher == "launch" else "torch.distributed.run"
+        script = [AGENT, self._patient.request_file(base, call, timeouts)]
+        launch = Call(inside_file("rank.py"), "launch", (module, [*words, *script]))
+        workers[LAUNCHER] = self._patient.start(launch, meeting.env, timeouts, plan.fresh)
+        workers.update({rank: Worker(workspace, f"{base}{rank}") for rank in range(len(plan.device_indexes))})
+
+    def _timeouts(self, plan: Plan) -> Timeouts:
+        options = self._patient.options
+        timeouts = {stage: options.stage_timeout(stage, plan.device != "cpu") for stage in ("", "import", "store")}
+        timeouts["start"] = max(START_TIMEOUT, timeouts["import"])
+        timeouts.update({stage: min(short, timeouts[""]) for stage, short in plan.stage_timeouts.items()})
+        return timeouts
+
+    def _conclude(self, plan: Plan, ranks: Sequence[Rank], world_size: int, nnodes: int, seconds: float) -> Trial:
+        failed = [rank for rank in ranks if rank.outcome != "passed"]
+        said = [rank.error for rank in failed[:MOST_RANKS_READ]] + [rank.output for rank in failed[:MOST_RANKS_READ]]
+        matches = self.catalog.recognise("\n".join(said)) if failed else []
+        return Trial(
+            backend=plan.backend,
+            device=plan.device,
+            launcher=plan.launcher,
+            world_size=world_size,
+            passed=not failed,
+            failed_stage=failed[0].stage if failed else None,
+            change=plan.change or None,
+            init_method=plan.init_method,
+            nnodes=nnodes,
+            seconds=round(seconds, 3),
+            ranks=tuple(ranks[:MOST_RANKS_KEPT]),
+            plan=plan,
+            matches=tuple(match for match in matches if match.tier < Tier.ECHO),
+        )
+
+    def _is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def _stop_if_late(self) -> None:
+        if self._is_late():
+            raise OutOfTime

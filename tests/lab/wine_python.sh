@@ -1,0 +1,11 @@
+# The body of a Windows environment's `run-python`; `root` is set above it.
+export WINEPREFIX="$root/../wine" WINEDEBUG=-all WINEPATH="Z:$root/Library/bin"
+export KMP_AFFINITY=disabled # Wine lacks a NUMA call that Intel's OpenMP makes.
+unset PYTHONDONTWRITEBYTECODE # The wheels were unpacked without bytecode.
+
+# Services that Wine starts on demand would inherit our pipes and hold them open.
+/usr/lib/wine/wineserver -p30 >/dev/null 2>&1 </dev/null
+/usr/lib/wine/wine64 cmd /c exit >/dev/null 2>&1 </dev/null
+
+# Python under Wine 8 needs pipes, not files, as its output.
+exec /usr/lib/wine/wine64 "$root/python.exe" "$@" > >(cat) 2> >(cat >&2)
