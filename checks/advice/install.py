@@ -38,3 +38,7 @@ def install_release(case: Case, version: str, summary: str) -> Remedy:
 
 def install_cuda_build(case: Case) -> Remedy:
     return _installing(case, "on a machine with NVIDIA GPUs, install a CUDA build.", "--force-reinstall", "torch")
+
+
+def install_fitting_build(case: Case, summary: str) -> Remedy:
+    return _installing(case, summary, "--force-reinstall", "torch")
