@@ -9,7 +9,13 @@ import enum
 import functools
 import re
 from dataclasses import dataclass
-from typing import Callable, Mapping
+from typing import Callable, Iterator, Mapping
+
+# The parts of a pattern: plain text, an escaped sign, the opening of a group, a repeat, a class, anything else.
+PATTERN_PARTS = (
+    r"(?P<plain>[^\\\[(){|?*+.^$#]+)|\\(?P<escaped>\W)|(?P<group>\((?:\?P<\w+>|\?[-a-z]*:|(?!\?)))|(?P<aside>\(\?)"
+    r"|(?P<repeat>[?*+]|\{[\d,]*\})|\[\^?\]?(?:\\.|[^\]\\])*\]|\\(?:x..|u....|U.{8}|N\{.*?\}|\d+|.)|#.*|."
+)
 
 
 class Tier(enum.IntEnum):
@@ -41,8 +47,15 @@ class Signature:
         return cls(re.escape(squash(text)), example=text)
 
     def search(self, squashed: str) -> re.Match[str] | None:
-        matches = _compile(self.pattern).finditer(squashed)
-        return next((match for match in matches if self.when is None or self.when(groups(match))), None)
+        return next(self.matches(squashed), None)
+
+    def matches(self, squashed: str) -> Iterator[re.Match[str]]:
+        found = _compile(self.pattern).finditer(squashed)
+        return (match for match in found if self.when is None or self.when(groups(match)))
+
+    def needles(self) -> tuple[str, ...]:
+        """Lower-case texts, one of which every match contains. Looking for them is far cheaper than compiling."""
+        return _needles(re.finditer(PATTERN_PARTS, self.pattern))
 
 
 def squash(text: str) -> str:
@@ -56,3 +69,32 @@ def groups(match: re.Match[str]) -> dict[str, str]:
 @functools.lru_cache(maxsize=None)
 def _compile(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.VERBOSE | re.IGNORECASE)
+
+
+def _needles(parts: Iterator[re.Match[str]]) -> tuple[str, ...]:
+    """Reads up to the end of the group that `parts` is in, and takes the most telling text of each alternative."""
+    needles: list[str] = []
+    required: list[tuple[str, ...]] = []
+    text = ""
+    for part in parts:
+        kind = part.lastgroup
+        if kind in ("plain", "escaped"):
+            text += squash(part[kind]).lower()
+            continue
+        if kind == "repeat" and not text:
+            del required[-1:]
+        required.append((text[:-1] if kind == "repeat" else text,))
+        text = ""
+        if part[0] == ")":
+            break
+        if part[0] == "|":
+            needles += max(required, key=_fewest_letters)
+            required = []
+        else:
+            inside = _needles(parts) if kind in ("group", "aside") else ()
+            required.append(inside if kind == "group" else ("",))
+    return (*needles, *max([*required, (text,)], key=_fewest_letters))
+
+
+def _fewest_letters(needles: tuple[str, ...]) -> int:
+    return min(sum(map(str.isalpha, needle)) for needle in needles) if any(needles) else 0

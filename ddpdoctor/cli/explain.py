@@ -1,0 +1,80 @@
+"""`ddpdoctor explain`."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import BinaryIO, Iterator, Sequence
+
+from ddpdoctor.cli.reporting import add_output_flags, check_output_flags, deliver
+from ddpdoctor.errors import UsageError
+
+MOST_LOGS = 10_000
+DEEPEST_FOLDER = 4
+LOG_NAME = r"(?i)(?:\.(?:log|out|err|txt|[oe]\d+)|^std(?:out|err)|^error\.json|^log)(?:\.\d+)?(?:\.(?:gz|bz2|xz))?$"
+NOT_LOGS = r"(?i)requirements|constraints|licen[sc]e|readme|cmakelists|vocab|merges"
+
+
+def configure_explain(parser: ArgumentParser) -> None:
+    parser.add_argument("logs", metavar="LOG", nargs="*", help="files or folders, one a node (default: standard input)")
+    add_output_flags(parser)
+
+
+def run_explain(arguments: Namespace) -> int:
+    from ddpdoctor.logs.explain import explain_logs
+    from ddpdoctor.plugins.catalog import Catalog
+
+    check_output_flags(arguments)
+    if not arguments.logs and (sys.stdin is None or sys.stdin.isatty()):
+        raise UsageError("name a log file, or pipe one in; to paste one, give - as its name")
+    paths = list(dict.fromkeys(path for name in arguments.logs or ["-"] for path in _paths(name)))
+    if len(paths) > MOST_LOGS:
+        raise UsageError(f"there are more than {MOST_LOGS} logs; name those of one job")
+    if arguments.output and os.path.realpath(arguments.output) in map(os.path.realpath, paths):
+        raise UsageError(f"the report would overwrite the log {arguments.output}")
+    return deliver(explain_logs(_opened(paths), Catalog.installed()), arguments)
+
+
+def _paths(name: str) -> list[str]:
+    if os.path.isdir(name):
+        found = _logs_in(name)
+        if not found:
+            raise UsageError(f"the folder {name} holds no logs (*.log, *.out, *.err, *.txt)")
+        return found
+    if name == "-" or os.path.exists(name):
+        return [name]
+    import glob
+
+    # Windows' shells leave patterns to the program.
+    matches = sorted(glob.glob(name))
+    if not matches:
+        raise UsageError(f"there is no file {name}")
+    return matches
+
+
+def _logs_in(folder: str) -> list[str]:
+    found: list[str] = []
+    for parent, folders, files in os.walk(folder):
+        too_deep = os.path.relpath(parent, folder).count(os.sep) + 1 >= DEEPEST_FOLDER or len(found) > MOST_LOGS
+        folders[:] = [] if too_deep else [each for each in folders if each[0] != "." and each != "site-packages"]
+        named = (
+            os.path.join(parent, each) for each in files if re.search(LOG_NAME, each) and not re.match(NOT_LOGS, each)
+        )
+        found += filter(os.path.isfile, named)
+    return sorted(found)
+
+
+def _opened(paths: Sequence[str]) -> Iterator[tuple[str, BinaryIO]]:
+    """One at a time, since a job can have more logs than a process may have open files."""
+    for path in paths:
+        if path == "-":
+            yield "standard input", sys.stdin.buffer
+            continue
+        try:
+            stream = open(path, "rb")  # noqa: SIM115
+        except OSError as error:
+            raise UsageError(f"can't read {path}: {error.strerror or error}") from error
+        with stream:
+            yield path, stream

@@ -1,0 +1,5 @@
+"""Reads the logs of a failed job. The names here are for plug-ins, whose signatures need none of them."""
+
+from ddpdoctor.logs.rules import ExceptionRule, Foresight, Frame, Inconclusive, KnownPackages, Raised
+
+__all__ = ["ExceptionRule", "Foresight", "Frame", "Inconclusive", "KnownPackages", "Raised"]

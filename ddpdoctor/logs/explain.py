@@ -1,0 +1,202 @@
+"""From logs to a Report."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, BinaryIO, Iterable, Iterator, Sequence
+
+from ddpdoctor.advice.steps import advise
+from ddpdoctor.errors import UsageError
+from ddpdoctor.logs.blocks import NotText
+from ddpdoctor.logs.clues import Clue, Knowledge, Reading
+from ddpdoctor.logs.diagnosis import Diagnosis, diagnose
+from ddpdoctor.logs.rules import Foresight
+from ddpdoctor.logs.setting import Setting
+from ddpdoctor.model.job import NO_LAUNCHER
+from ddpdoctor.model.plain import to_plain
+from ddpdoctor.model.problem import Case, Finding, Problem, Severity
+from ddpdoctor.model.report import SCHEMA_VERSION, CheckResult, Report, Tool, verdict_of
+from ddpdoctor.model.signature import Tier
+from ddpdoctor.model.words import count
+from ddpdoctor.plugins.catalog import Catalog
+
+MOST_CLUES_QUOTED = 4
+SYSTEM_NAMES = {"Darwin": "macOS"}
+
+
+def explain_logs(
+    logs: Iterable[tuple[str, BinaryIO]], catalog: Catalog, *, case: Case | None = None, failed: bool = False
+) -> Report:
+    """Reads each (name, stream) once, in turn, and gives one diagnosis for all.
+
+    `case` takes the place of the machine that the logs show. With `failed`, the job is known to have failed.
+    """
+    knowledge = Knowledge(catalog)
+    setting = Setting(knowledge.packages)
+    readings, checks = _read_all(logs, knowledge, setting, must_have_text=not failed)
+    shown = case or setting.case(len(readings), any(reading.source.is_wide for reading in readings))
+    diagnosis = diagnose(readings, knowledge.inconclusive, failed)
+    writer = _Writer(readings, diagnosis)
+    findings = list(writer.findings(knowledge.inconclusive))
+    for foresight in catalog.of(Foresight):
+        if any(finding.code == foresight.code and finding.severity == "error" for finding in findings):
+            codes = {finding.code for finding in findings}
+            findings[1:1] = [finding for finding in foresight.findings(shown) if finding.code not in codes]
+    checks += catalog.failures
+    advised = tuple(advised_safely(finding, shown, checks) for finding in findings)
+    if diagnosis.failed and diagnosis.cause is None:
+        verdict = verdict_of((), complete=False)
+    else:
+        verdict = verdict_of(advised, all(check.status != "crashed" for check in checks))
+    lines = count(sum(reading.source.lines for reading in readings), "line")
+    return Report(
+        schema_version=SCHEMA_VERSION,
+        tool=Tool.running("explain"),
+        verdict=verdict,
+        findings=advised,
+        checks=tuple(checks),
+        headline=(
+            f"{lines} of {readings[0].name if len(readings) == 1 else count(len(readings), 'log')}",
+            *_names(shown),
+        ),
+        untested=(
+            *(check.detail for check in checks if check.status == "skipped"),
+            *(() if diagnosis.failed else ("whether the job hung, which leaves no trace in a log",)),
+        ),
+        facts={"log": {**writer.facts(), **_facts_of(shown)}, "job": to_plain(shown.job)},
+    )
+
+
+def advised_safely(finding: Finding, case: Case, checks: list[CheckResult]) -> Finding:
+    """Remedies that crash cost the advice, not the finding, and are added to `checks`."""
+    try:
+        advised = advise(finding, case)
+    except Exception as error:
+        checks.append(CheckResult(f"remedies.{finding.code}", "crashed", f"{type(error).__name__}: {error}"))
+        return finding
+    return replace(advised, remedies=tuple(remedy for remedy in advised.remedies if not remedy.guess))
+
+
+def _read_all(
+    logs: Iterable[tuple[str, BinaryIO]], knowledge: Knowledge, setting: Setting, must_have_text: bool
+) -> tuple[list[Reading], list[CheckResult]]:
+    """One log that is empty or binary doesn't spoil the others."""
+    readings, passed_over = [], []
+    for name, stream in logs:
+        try:
+            reading = Reading(name, stream, knowledge, setting)
+        except NotText as error:
+            passed_over.append(str(error))
+            continue
+        if reading.source.is_blank:
+            passed_over.append(f"{name} is empty")
+        else:
+            readings.append(reading)
+    if must_have_text and not readings:
+        raise UsageError(passed_over[0] if len(passed_over) == 1 else "every log is empty or binary")
+    passed_over += [f"the rest of {each.name}, which is cut short" for each in readings if each.source.is_cut_short]
+    return readings, [CheckResult("log", "skipped", reason) for reason in passed_over]
+
+
+class _Writer:
+    """Puts a diagnosis into words."""
+
+    def __init__(self, readings: Sequence[Reading], diagnosis: Diagnosis) -> None:
+        self._readings = {reading.name: reading for reading in readings}
+        self._diagnosis = diagnosis
+        self._lead = diagnosis.cause or next(iter(diagnosis.support), None)
+        told = [clue for clue in (self._lead, *diagnosis.support) if clue and self._lead and clue.log == self._lead.log]
+        self._user_frame = next((clue.user_frame for clue in told if clue.user_frame), None)
+        self._first_rank = self._first_to_fail(told)
+
+    def findings(self, inconclusive: Problem | None) -> Iterator[Finding]:
+        failed, cause, support, others = self._diagnosis
+        problem = cause.problem if cause else inconclusive
+        if failed and problem:
+            clues = [cause, *support] if cause else support
+            details = {name: value for clue in reversed(clues) for name, value in clue.details.items()}
+            finding = problem.finding(
+                "error" if cause else "warning", self._summary(), *self._evidence(clues), **details
+            )
+            node = self._readings[cause.log].node if cause and len(self._readings) > 1 else None
+            yield finding if node is None else finding.on([node])
+        yield from (self._other(clue, severity) for clue, severity in others)
+
+    def facts(self) -> dict[str, Any]:
+        frame = self._user_frame[0] if self._user_frame else None
+        return {
+            "files": [{"name": name, "lines": reading.source.lines} for name, reading in self._readings.items()],
+            "first_to_fail": self._first_rank or None,
+            "user_frame": frame and frame._asdict(),
+        }
+
+    def _first_to_fail(self, told: list[Clue]) -> str:
+        """Whoever reports an echo or a timeout is a witness, and the launcher may have seen a witness exit first."""
+        if not told:
+            return ""
+        lead, blamed = told[0], self._readings[told[0].log].blamed
+        if lead.problem is not None and lead is self._diagnosis.cause and lead.tier == Tier.ECHO:
+            return ""
+        speakers = (clue.speaker for clue in told if clue.problem is lead.problem and clue.speaker)
+        return lead.speaker or blamed or next(speakers, "")
+
+    def _summary(self) -> str:
+        lead = self._lead
+        if lead is None:
+            return "The job failed, and its output holds no error."
+        where = f" in {lead.log}" if len(self._readings) > 1 else ""
+        if self._first_rank:
+            sentences = [f"{self._first_rank.capitalize()} failed first: see line {lead.line}{where}."]
+        else:
+            sentences = [f"{lead.speaker.capitalize() or 'The log'} reports it at line {lead.line}{where}."]
+        if self._diagnosis.cause is None and lead.problem is None:
+            sentences.append("That error is not one whose cause the doctor knows.")
+        if self._user_frame:
+            sentences.append(f"The last frame in your own code is {self._user_frame[0]}.")
+        return " ".join(sentences)
+
+    def _evidence(self, clues: Sequence[Clue]) -> list[str]:
+        quoted: dict[str, str] = {}
+        if self._user_frame and self._lead:
+            frame, number = self._user_frame
+            quoted[""] = self._quote(self._lead.log, number, f'File "{frame.path}", line {frame.line}')
+        for clue in clues:
+            if len(quoted) < MOST_CLUES_QUOTED:
+                for number, text in clue.quotes:
+                    # Every rank says the same thing, with its own numbers.
+                    quoted.setdefault("".join(filter(str.isalpha, text)) or text, self._quote(clue.log, number, text))
+        return list(quoted.values())
+
+    def _other(self, clue: Clue, severity: Severity) -> Finding:
+        assert clue.problem is not None
+        where = f"line {clue.line}" + (f" in {clue.log}" if len(self._readings) > 1 else "")
+        if severity == "error":
+            summary = f"{clue.speaker.capitalize() or 'The log'} also reports this, at {where}."
+        else:
+            summary = f"Seen at {where}. Nothing shows that it stopped the job."
+        evidence = (self._quote(clue.log, number, text) for number, text in clue.quotes)
+        return clue.problem.finding(severity, summary, *evidence, **clue.details)
+
+    def _quote(self, log: str, number: int, text: str) -> str:
+        return f"{log}:{number}: {text}" if len(self._readings) > 1 else f"line {number}: {text}"
+
+
+def _names(case: Case) -> Iterator[str]:
+    if case.system:
+        yield SYSTEM_NAMES.get(case.system, case.system)
+    if case.python_version:
+        yield f"Python {case.python_version}"
+    if not case.live:
+        yield from (f"{name} {version}".strip() for name, version in case.packages.items())
+    if case.job.launcher not in (NO_LAUNCHER, *case.packages):
+        yield "torch.distributed.launch" if case.job.launcher == "launch" else case.job.launcher
+
+
+def _facts_of(case: Case) -> dict[str, Any]:
+    packages = {} if case.live else dict(case.packages)
+    return {
+        "system": case.system,
+        "shell": case.shell.name,
+        "python_version": case.python_version,
+        "packages": packages,
+    }

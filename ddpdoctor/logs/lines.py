@@ -1,0 +1,149 @@
+"""From a passage to the lines that the programs wrote, without what terminals, launchers and pasting added."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Iterator
+
+from ddpdoctor.logs.blocks import decode
+from ddpdoctor.logs.sieve import Passage
+
+NARROWEST_TERMINAL, WIDEST_TERMINAL = 30, 400
+# Colours and cursor movements: real, or as a pager, syslog, JSON or a web page spelled them.
+ESCAPES = (
+    r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|\#033|[␛←\ufffd])\[[\d;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)"
+)
+TYPOGRAPHY = {**dict.fromkeys("‘’", "'"), **dict.fromkeys("“”", '"'), **dict.fromkeys("\u200b\ufeff\xad", "")}
+TYPOGRAPHY.update(dict.fromkeys("\xa0\u202f", " "))
+ENTITIES = {"&quot;": '"', "&#39;": "'", "&#x27;": "'", "&lt;": "<", "&gt;": ">", "&nbsp;": " ", "&amp;": "&"}
+PREFIX = re.compile(
+    r"""[ ]?(?:
+    \[(?:rank|RANK)[ ]?(?P<rank>\d+)\]:?
+  | \[(?:default|trainer|worker|[\w.-]+:)(?P<local>\d+)(?:\|\d+)?\]:
+  | \[\d+,(?P<mpi>\d+)\]<std\w+>:
+  | [ ]{0,3}(?P<task>\d{1,5}):(?=[ ]|$)
+  | \[?(?P<glog>[IWEF])(?:\d{3,4}[ ][\d:.]+)?[ ](?:\d+[ ])?[^\s\]]+:\d+\]
+  | \[?(?P<level>DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL)(?:\]:?|:(?:[\w.]+:)?|[ ]+[-|]|(?=[ ]+\d\d-))
+  | \[?(?:\d{4}[-/])?\d\d[-/]\d\d[T _]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?\]?:?(?:[ ][-|](?=[ ])|[ ]std\w+[ ][FP])?
+  | \[?\d\d:\d\d:\d\d[\d.,]*\]?
+  | \((?:[\w.]+[ ])?pid=\d+[^)]{0,60}\)
+  | \[(?!Errno|WinError|enforce|c10d)[\w./-]+(?::\d+)?\]:?(?=[ ]|$|[A-Z])
+  | (?:std(?:err|out)|[a-z][\w.-]{0,60}\d):(?=[ ]|$)
+  | [\w.-]{1,60}[-_]\d+[ ]+\|(?=[ ]|$)
+  | >+(?![\w=]*\()
+  | [ ]*\|(?=[ ]|$)
+  | E(?=[ ]{3})
+    )""",
+    re.VERBOSE,
+)
+STARTS_A_LINE = re.compile(r'\s*(?:File "|Traceback \(|[\w.]+(?:Error|Exception)(?::|$)|[=*│╭╰-]{3}|│)| {2}')
+
+
+class Line:
+    __slots__ = ("is_own", "level", "number", "raw", "speaker", "text")
+
+    def __init__(self, number: int, raw: str, is_own: bool) -> None:
+        self.number = number
+        self.raw = raw
+        self.text = raw
+        """Without its prefixes, but with its indentation."""
+        self.is_own = is_own
+        """False for the lines around a passage."""
+        self.speaker = ""
+        """Such as "rank 3"."""
+        self.level = ""
+        """The initial of its log level."""
+
+
+def lines_of(passage: Passage) -> list[Line]:
+    parts = [([passage.before], False), (passage.blocks, True), ([passage.after], False)]
+    lines = []
+    for blocks, is_own in parts:
+        present = [block for block in blocks if block]
+        if present:
+            text = _plain(decode(b"".join(block.data for block in present)))
+            lines += [Line(number, raw, is_own) for number, raw in _numbered(text, present[0].first_line)]
+    lines = _unwrapped(lines)
+    for line in lines:
+        _strip_prefixes(line)
+    return lines
+
+
+def _plain(text: str) -> str:
+    if "[" in text or "\x1b" in text:
+        text = re.sub(ESCAPES, "", text)
+    for spelled, meant in (*TYPOGRAPHY.items(), *ENTITIES.items()):
+        text = text.replace(spelled, meant)
+    return text.replace("\t", "    ")
+
+
+def _numbered(text: str, first: int) -> Iterator[tuple[int, str]]:
+    rows = text.split("\n")
+    for number, row in enumerate(rows if rows[-1] else rows[:-1], first):
+        for piece in _unquoted(row).rstrip("\r").split("\r"):
+            yield number, piece
+
+
+def _unquoted(row: str) -> str:
+    """Output that was logged as a string, in JSON or by repr(), has its line breaks and quotes escaped."""
+    if "\\" not in row and '"' not in row:
+        return row
+    record = re.match(r'\s*(?:\{.{0,300}?)?"(?:log|message|msg|textPayload|data)": ?"((?:[^"\\]|\\.)*)"', row)
+    if not record and not re.search(r'\\n +File |File \\"', row):
+        return row
+    meant = {"n": "\r", "r": "\r", "t": " ", "u003c": "<", "u003e": ">", "u0026": "&", "u0027": "'"}
+    return re.sub(
+        r"""\\([nrt"'\\/]|u00(?:3c|3e|26|27))""",
+        lambda found: meant.get(found[1], found[1]),
+        record[1] if record else row,
+    )
+
+
+def _unwrapped(lines: list[Line]) -> list[Line]:
+    """Joins what a terminal broke at its right edge."""
+    width = _terminal_width([line.raw for line in lines])
+    joined: list[Line] = []
+    was_full = False
+    for line in lines:
+        is_full = len(line.raw) == width
+        if was_full and line.raw and not _starts_a_line(line.raw, joined[-1].raw):
+            joined[-1].raw = joined[-1].text = joined[-1].raw + line.raw
+            joined[-1].is_own |= line.is_own
+            is_full = is_full and len(joined[-1].raw) < 10 * WIDEST_TERMINAL
+        else:
+            joined.append(line)
+        was_full = is_full
+    return joined
+
+
+def _terminal_width(rows: list[str]) -> int | None:
+    """The length that several unlike lines have, and that hardly any exceeds."""
+    unlike = {(len(row), re.sub(r"[\W\d]+", "", row[:60])) for row in set(rows) if len(row) >= NARROWEST_TERMINAL}
+    widths = Counter(length for length, letters in unlike if letters)
+    for width, times in widths.most_common(1):
+        longer = sum(count for length, count in widths.items() if length > width)
+        if width <= WIDEST_TERMINAL and times >= 2 + 2 * longer:
+            return width
+    return None
+
+
+def _starts_a_line(row: str, previous: str) -> bool:
+    prefix = PREFIX.match(row)
+    return bool(STARTS_A_LINE.match(row) or (prefix and len(prefix[0]) > 5) or row[:4] == previous[:4])
+
+
+def _strip_prefixes(line: Line) -> None:
+    end = 0
+    ranks = {}
+    while prefix := PREFIX.match(line.raw, end):
+        end = prefix.end()
+        if prefix.lastgroup in ("glog", "level"):
+            line.level = prefix[prefix.lastgroup][0]
+        elif prefix.lastgroup:
+            ranks[prefix.lastgroup] = prefix[prefix.lastgroup]
+    for kind, noun in (("task", "task"), ("local", "local rank"), ("mpi", "rank"), ("rank", "rank")):
+        if kind in ranks:
+            line.speaker = f"{noun} {ranks[kind]}"
+    text = line.raw[end:].rstrip()
+    line.text = text[1:] if end and text[:1] == " " else text

@@ -1,0 +1,68 @@
+"""What a plug-in can tell `explain`, besides its Problems' signatures."""
+
+from __future__ import annotations
+
+import re
+from typing import Callable, Iterable, NamedTuple
+
+from ddpdoctor.model.problem import Case, Contribution, Finding, Problem
+
+NOT_THE_USERS = (
+    r"(?i)(?:site|dist)-packages/|/lib(?:64)?/python\d|^<(?!ipython)|\.(?:pyx|pxi)$|\.exe/"
+    r"|(?:conda\w*|forge\w*|envs/[^/]+|python[-\d.]*\w*|pyenv/[^/]+)/lib/|/(?:bin|scripts)/(?:[\w-]+|[\w-]+-script\.py)$"
+    r"|(?:^|/)torch/(?:distributed|nn|cuda|multiprocessing|autograd|optim|utils|_\w+)/"
+)
+
+
+class Frame(NamedTuple):
+    path: str
+    line: int
+    function: str = ""
+
+    @property
+    def posix_path(self) -> str:
+        return re.sub(r"\\+", "/", self.path)
+
+    @property
+    def is_users(self) -> bool:
+        """Not in the standard library, an installed package or a launcher."""
+        return not re.search(NOT_THE_USERS, self.posix_path)
+
+    def __str__(self) -> str:
+        return f"{self.path} line {self.line}" + (f", in {self.function}" if self.function else "")
+
+
+class Raised(NamedTuple):
+    """An exception in a log. Its frames run from the outermost in, and a log may have lost them."""
+
+    type: str
+    message: str
+    frames: tuple[Frame, ...] = ()
+
+
+class ExceptionRule(Contribution):
+    """Names the problem behind exceptions that no signature matches."""
+
+    def __init__(self, problem: Problem, applies: Callable[[Raised], bool]) -> None:
+        self.problem, self.applies = problem, applies
+
+
+class Inconclusive(Contribution):
+    """The problem of a failed job whose log holds no cause. Its signatures are the signs that a job failed."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+
+class Foresight(Contribution):
+    """What the job will meet once the problem with this code is out of the way."""
+
+    def __init__(self, code: str, findings: Callable[[Case], Iterable[Finding]]) -> None:
+        self.code, self.findings = code, findings
+
+
+class KnownPackages(Contribution):
+    """Distributions that advice depends on, so that their use and their versions are looked for in a log."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = tuple(names)

@@ -1,0 +1,274 @@
+"""Tells frames and source lines from what a program said, and gathers each exception with its traceback."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from typing import Iterator
+
+from ddpdoctor.logs.lines import Line
+from ddpdoctor.logs.rules import Frame, Raised
+
+MOST_FRAMES = 200
+MOST_MESSAGE_LINES = 12
+LINES_A_TRACEBACK_OUTLASTS = 25
+LINES_A_FRAME_SPANS = 4
+
+HEADER = "Traceback (most recent call last)"
+FRAME = re.compile(r'File\s*"(?P<path>[^"]{1,400})",\s*line\s*(?P<line>\d{1,9})(?:,\s*in\b ?(?P<function><\w+>|\w*))?')
+# rich, IPython 8, a notebook's cell, IPython 7
+OTHER_FRAMES = (
+    r"│ (?P<path>\S[^│]{0,400}?\.py\w?):(?P<line>\d{1,9}) in ?(?P<function><\w+>|\w*)",
+    r"\s*File (?P<path>[^\s\"].{0,400}?):(?P<line>\d{1,9})(?:, in (?P<function>[\w.<>]+)|$)",
+    r"\s*(?:Cell|Input) (?P<path>In ?\[\d+\]), (?:line |in <cell line: )(?P<line>\d{1,9})(?P<function>)",
+    r"(?P<path>(?:[/~<]|\w:\\).{0,400}?(?:\.py|>)) in (?P<function>[\w.<>]+)(?P<line>)(?:\(|$)",
+)
+NAME = r"(?:[a-z_][\w]{0,60}\.){0,8}_?(?:[A-Z]\w{0,60}(?:Error|Exception|Interrupt)|Exception)"
+EXCEPTION = re.compile(rf"(?<![\w.\"'`])(?P<type>{NAME})(?:\s*:(?!:)|$)")
+ANY_EXCEPTION = r"(?P<type>(?:[a-z_]\w*\.)*[A-Z][a-z]+[A-Z]\w+|(?:[a-z_]\w*\.)+(?:[A-Z]\w+|\w*error|timeout))(?::|$)"
+NUMBERED_SOURCE = re.compile(r"\s*(?:-+> ?(?P<current>\d+)|\d+)(?: |$)|\s*\(\.\.\.")
+CODE = re.compile(
+    r"\s*(?:(?:raise|assert|return|import|from|if|elif|for|while|with|yield|await|except)\b"
+    r"|[\w.\[\], ]{1,80} [-+*]?= |[\w.]+\((?!\):)|f?[\"']|[~^]+$)"
+)
+ALWAYS_CODE = re.compile(r"\s*(?:raise [\w.]+\(|(?:print|warnings\.warn|logg\w+\.\w+)\(|(?:el)?if .{0,200}:$)")
+CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
+PASSED_OVER = ("Exception ignored ", "--- Logging error ---", "Error in atexit", "Error processing line ")
+WARNS = re.compile(r"(?:Warning|WARNING|\bwarning)\b")
+
+
+class Thrown:
+    """An exception while its message is still being read."""
+
+    def __init__(self, type: str, frames: list[tuple[Frame, Line]], is_harmless: bool) -> None:
+        self.type = type
+        self.frames = frames
+        self.message: list[Said] = []
+        self.is_harmless = is_harmless
+        """It was logged as a warning, or Python says that it ignored it."""
+        self.was_handled = False
+        """Another exception was raised from it."""
+
+    def raised(self) -> Raised:
+        text = "\n".join(said.text for said in self.message)
+        return Raised(self.type, text.partition(self.type)[2].lstrip(" :\n"), tuple(frame for frame, _ in self.frames))
+
+
+class Said:
+    """Text that is neither a frame nor source code."""
+
+    __slots__ = ("is_warning", "line", "speaker", "text", "thrown")
+
+    def __init__(self, line: Line, text: str, speaker: str, thrown: Thrown | None, is_warning: bool) -> None:
+        self.line, self.text, self.speaker, self.thrown, self.is_warning = line, text, speaker, thrown, is_warning
+
+
+class Voice:
+    """The output of one rank, or of all whose lines carry no rank."""
+
+    def __init__(self) -> None:
+        self.said: list[Said] = []
+        self.exceptions: list[Thrown] = []
+        self.frames: list[Frame] = []
+        self.unfinished: Line | None = None
+        """The start of a traceback whose exception has not come."""
+        self._stack: deque[tuple[Frame, Line]] = deque(maxlen=MOST_FRAMES)
+        self._since_frame = 0
+        self._source_indent: int | None = None
+        self._numbered_source = False
+        self._open_quote = False
+        self._held = ""
+        self._held_lines: list[Line] = []
+        self._prefix = ""
+        self._thrown: Thrown | None = None
+        self._passed_over = False
+        self._warning_goes_on = False
+        self._announced, self._announced_for = "", 0
+
+    def hear(self, line: Line) -> None:
+        text = self._without_learnt_prefix(line.text)
+        if not self._holds_back(line, text):
+            for piece in _pieces(text):
+                self._take(line, piece)
+
+    def _without_learnt_prefix(self, text: str) -> str:
+        """Whatever stands before a traceback's first line is likely to stand before its other lines."""
+        if HEADER in text:
+            self._prefix = re.sub(r"\d", "0", text.partition(HEADER)[0][:200])
+            return text
+        if self._prefix.strip() and re.sub(r"\d", "0", text[: len(self._prefix)]) == self._prefix:
+            return text[len(self._prefix) :]
+        return text
+
+    def _holds_back(self, line: Line, text: str) -> bool:
+        """Puts together a frame that was wrapped before its line number."""
+        in_box = text.startswith("│ ")
+        if self._held:
+            self._held += text.strip("│ ")
+            self._held_lines.append(line)
+            whole = self._held if self._held[0] != "│" else re.sub(r"(?<=\d)in(?=[\w<]|$)", " in ", self._held)
+            if self._frame_in(whole):
+                first, self._held = self._held_lines[0], ""
+                for piece in _pieces(whole):
+                    self._take(first, piece)
+            elif len(self._held_lines) == LINES_A_FRAME_SPANS or EXCEPTION.match(text):
+                self._held = ""
+                for each in self._held_lines:
+                    self._take(each, each.text)
+            return True
+        starts = re.match(r"│ (?:[/~]|\w:\\)", text) if in_box else 'File "' in text and text.lstrip()[:6] == 'File "'
+        if starts and not self._frame_in(text):
+            self._held, self._held_lines = text.rstrip("│ "), [line]
+        return bool(self._held)
+
+    def _frame_in(self, text: str) -> re.Match[str] | None:
+        if "File" in text and (found := FRAME.search(text)):
+            return found
+        if self._numbered_source and (" in" in text or "In" in text or "File " in text):
+            return next(filter(None, (re.match(pattern, text) for pattern in OTHER_FRAMES)), None)
+        return None
+
+    def _take(self, line: Line, text: str) -> None:
+        if HEADER in text:
+            self.unfinished = None if line.level == "W" or self._passed_over else line
+            self._thrown, self._since_frame, self._source_indent = None, 0, None
+            self._numbered_source = not text.rstrip().endswith(":")
+            return
+        if text.startswith(("│", "--->", "Cell In")):
+            self._numbered_source = True
+        frame = self._frame_in(text)
+        if frame:
+            self._push(Frame(frame["path"], int(frame["line"] or 0), frame["function"] or ""), line)
+            self._source_indent, self._thrown, self._open_quote = _indent(text), None, False
+        elif not text.strip():
+            self._warning_goes_on = False
+            if self._thrown and self._thrown.raised().message:
+                self._thrown = None
+        elif self._is_source(text):
+            self._open_quote = (text.count('"') + self._open_quote) % 2 == 1 and not self._numbered_source
+        else:
+            self._say(line, text.strip())
+
+    def _push(self, frame: Frame, line: Line) -> None:
+        self.frames.append(frame)
+        self._stack.append((frame, line))
+        self._since_frame = 0
+
+    def _is_source(self, text: str) -> bool:
+        if EXCEPTION.match(text.lstrip()) and (self._source_indent is None or _indent(text) <= self._source_indent):
+            return False
+        if text[0] in "│╭╰" and self._stack:
+            return True
+        numbered = NUMBERED_SOURCE.match(text)
+        if numbered and (numbered["current"] or (self._numbered_source and self._stack)):
+            if numbered["current"] and self._stack and not self._stack[-1][0].line:
+                frame, line = self._stack.pop()
+                self._stack.append((frame._replace(line=int(numbered["current"][:9])), line))
+            return True
+        if self._source_indent is not None:
+            was_open, self._open_quote = self._open_quote, self._open_quote and '"' in text
+            return _indent(text) > self._source_indent or was_open or bool(CODE.match(text))
+        return bool(ALWAYS_CODE.match(text))
+
+    def _say(self, line: Line, text: str) -> None:
+        type = self._exception_in(text)
+        self._source_indent = None
+        self._note_announcement(text)
+        speaker = line.speaker or self._announced
+        warning = WARNS.search(text, 0, 300)
+        if type:
+            is_harmless = line.level == "W" or self._passed_over or bool(warning and warning.start() < text.find(type))
+            self._thrown = Thrown(type, list(self._stack), is_harmless)
+            self.exceptions.append(self._thrown)
+            self._stack.clear()
+            self.unfinished, self._passed_over, self._numbered_source, self._announced_for = None, False, False, 0
+        elif text.startswith(CHAINS) and self.exceptions:
+            self.exceptions[-1].was_handled, self._passed_over = True, self.exceptions[-1].is_harmless
+            self._thrown = None
+        elif text.startswith(PASSED_OVER):
+            self._thrown, self._passed_over = None, True
+        elif self._thrown and not self._continues(self._thrown, line, bool(warning)):
+            self._thrown = None
+        self._since_frame += 1
+        if self._since_frame > LINES_A_TRACEBACK_OUTLASTS and self._stack:
+            self._stack.clear()
+            self._passed_over = False
+        if self._thrown:
+            is_warning = self._thrown.is_harmless
+        else:
+            is_warning = line.level in ("W", "I", "D") or bool(warning) or self._warning_goes_on or "NCCL INFO" in text
+        self._warning_goes_on = bool(warning) and text.endswith(":")
+        said = Said(line, text, speaker, self._thrown, is_warning)
+        self.said.append(said)
+        if self._thrown:
+            self._thrown.message.append(said)
+
+    def _exception_in(self, text: str) -> str | None:
+        native = (
+            re.match(r"terminate called after throwing an instance of '(.{1,80}?)'", text) if text[0] == "t" else None
+        )
+        if native:
+            return native[1]
+        found = None
+        if "Error" in text or "Exception" in text or "Interrupt" in text:
+            found = EXCEPTION.search(text, 0, 1000) if self._stack else EXCEPTION.match(text)
+            if not found and self._stack:
+                found = re.match(rf"(?P<type>{NAME})", text)  # Another rank's output cut in after the name.
+        if not found and self._source_indent is not None:
+            found = re.match(ANY_EXCEPTION, text[:200])
+        return found["type"] if found and not found["type"].endswith("Warning") else None
+
+    def _continues(self, thrown: Thrown, line: Line, warns: bool) -> bool:
+        is_another_record = line.level not in ("", thrown.message[0].line.level) or warns or "exitcode" in line.text
+        return len(thrown.message) < MOST_MESSAGE_LINES and not is_another_record
+
+    def _note_announcement(self, text: str) -> None:
+        """Launchers name a rank, then quote what became of it."""
+        self._announced_for -= 1
+        found = re.search(r"^(?:-- Process (\d+) terminated|rank +: (\d+) )", text) if text[0] in "-r" else None
+        if found:
+            self._announced = f"local rank {found[1]}" if found[1] else f"rank {found[2]}"
+            self._announced_for = LINES_A_TRACEBACK_OUTLASTS if found[1] else 4
+        elif self._announced_for <= 0:
+            self._announced = ""
+
+
+def voices_in(lines: list[Line]) -> list[Voice]:
+    """A line without a rank goes on from the one before it, as the rest of a wrapped line does."""
+    voices: dict[str, Voice] = {}
+    speaker = ""
+    for line in lines:
+        if line.speaker or line.level or HEADER in line.text:
+            speaker = line.speaker
+        if speaker not in voices:
+            voices[speaker] = Voice()
+        voices[speaker].hear(line)
+    return list(voices.values())
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Restores the line breaks of a traceback that was flattened, or that another rank's output cut into."""
+    if not (HEADER in text or 'File "' in text or ("Error" in text and ALWAYS_CODE.match(text))):
+        yield text
+        return
+    start = 0
+    for found in re.finditer(rf"{re.escape(HEADER)}:?|{FRAME.pattern}|{EXCEPTION.pattern}|{'|'.join(CHAINS)}", text):
+        is_head = found["path"] or found[0].startswith(HEADER)
+        between = text[start : found.start()]
+        is_indented = start == 0 and not between.strip()
+        if between.strip():
+            yield between
+        start = 0 if is_indented else found.start()
+        if is_head:
+            if found["path"] is None and not found[0].endswith(":"):
+                start = found.end()
+                yield HEADER
+                continue
+            yield text[start : found.end()]
+            start = found.end()
+    if text[start:].strip():
+        yield text[start:]
+
+
+def _indent(text: str) -> int:
+    return len(text) - len(text.lstrip())
