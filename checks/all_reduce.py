@@ -6,13 +6,11 @@ from dataclasses import replace
 from typing import Iterator
 
 from ddpdoctor import (
-    NO_LAUNCHER,
     Case,
     Change,
     Context,
     Facts,
     Finding,
-    Job,
     Plan,
     Problem,
     Remedy,
@@ -37,7 +35,6 @@ from .torch_build import distributed_build
 # Where one of these has found an error, the trial only has to confirm it.
 STORE_CHECKS = (loopback_works, master_is_reachable, own_name_resolves, port_is_usable, store_file_is_usable)
 SECONDS_TO_CONFIRM = 4.0
-LAUNCHERS_TRIED_AS = {"accelerate": "torchrun", "deepspeed": NO_LAUNCHER}
 MOST_ERRORS_QUOTED = 3
 
 
@@ -50,12 +47,13 @@ def probe_all_reduce(context: Context) -> Trial:
     plan = Plan(
         placement.backend, placement.device, placement.device_indexes, env=placement.env, extras=placement.extras
     )
-    if context.job.nnodes > 1 or context.job.started_by:
-        plan = _among_this_nodes_ranks(plan, context.job)
+    if context.job.nnodes > 1:
+        # The job's master is for all nodes to meet at, so this node's own ranks meet elsewhere.
+        plan = replace(plan, env={**plan.env, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": None})
     elif network and network.dial == "stranger" and not network.master.own_addresses:
         raise Unavailable(f"not run, since its ranks would join whatever listens on {network.endpoint}")
     else:
-        plan = as_the_job_meets(plan, context.job)
+        plan = plan.meeting_as(context.job)
         if network and any(found.severity == "error" for each in STORE_CHECKS for found in each(context.facts)):
             plan = replace(plan, stage_timeouts={"store": SECONDS_TO_CONFIRM})
     trial = context.run_trial(plan)
@@ -64,22 +62,6 @@ def probe_all_reduce(context: Context) -> Trial:
         fresh = context.run_trial(replace(plan, fresh=True))
         return fresh if fresh.passed else replace(fresh, plan=plan)
     return trial
-
-
-def as_the_job_meets(plan: Plan, job: Job) -> Plan:
-    launcher = LAUNCHERS_TRIED_AS.get(job.launcher, job.launcher)
-    plan = replace(plan, init_method=job.init_method or "env://", launcher=launcher)
-    if launcher != NO_LAUNCHER:
-        return replace(plan, launcher_args=job.launcher_args)
-    master = {"MASTER_ADDR": job.master_addr, "MASTER_PORT": job.master_port}
-    return replace(plan, env={**plan.env, **{name: str(value) for name, value in master.items() if value}})
-
-
-def _among_this_nodes_ranks(plan: Plan, job: Job) -> Plan:
-    """The job's master is for the job's other processes to meet at, so this node's own trial meets elsewhere."""
-    if (job.init_method or "").startswith("file://"):
-        return replace(plan, init_method=job.init_method or "")
-    return replace(plan, env={**plan.env, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": None})
 
 
 def things_worth_trying(case: Case) -> Iterator[Remedy]:

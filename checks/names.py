@@ -50,10 +50,14 @@ def _mend_loopback(case: Case) -> Iterator[Remedy]:
         yield Remedy(f"allow Python's connections to {LOOPBACK} in the firewall, VPN client or sandbox.")
 
 
-def _name_the_host(case: Case) -> Iterator[Remedy]:
+def as_rendezvous_host(case: Case) -> Change:
     settings = ",".join(filter(None, (case.job.launcher_args.get("--rdzv-conf"), "is_host=1")))
-    where = "on node 0 alone, " * (case.job.nnodes > 1)
-    yield Remedy(f"{where}tell torchrun that it is the host.", change=Change(launcher_args={"--rdzv-conf": settings}))
+    change = Change(launcher_args={"--rdzv-conf": settings})
+    return Change(per_node={"0": change}) if case.job.nnodes > 1 else change
+
+
+def _name_the_host(case: Case) -> Iterator[Remedy]:
+    yield Remedy("tell torchrun that it is the host.", change=as_rendezvous_host(case))
 
 
 HOSTNAME_UNRESOLVABLE = Problem(
@@ -145,19 +149,24 @@ def master_is_reachable(facts: Facts) -> Iterator[Finding]:
             f"Dialling it {DIAL_FAILURES.get(network.dial or '', 'failed')}.",
             f"This machine has {own}.",
         )
-    elif job.rendezvous == "c10d" and network.dial == "ok" and not _torchrun_recognises(network, facts):
-        own = ", ".join(network.own_name.addresses) or "nothing"
-        yield RENDEZVOUS_HOST_UNRECOGNISED.error(f"The endpoint is {master.host!r}; the host name resolves to {own}.")
+    elif job.nnodes == 1:
+        yield from unrecognised_host(facts)
 
 
-def _torchrun_recognises(network: Network, facts: Facts) -> bool:
+def unrecognised_host(facts: Facts) -> Iterator[Finding]:
+    network = facts[Network]
     master, own = network.master, network.own_name
-    return (
+    recognised = (
         "is_host" in facts.job.launcher_args.get("--rdzv-conf", "")
         or master.host in ("localhost", own.host)
         or (master.host in master.addresses and is_loopback(master.host))
         or bool(set(master.addresses) & set(own.addresses))
     )
+    if facts.job.rendezvous == "c10d" and network.dial == "ok" and not recognised:
+        resolved = ", ".join(own.addresses) or "nothing"
+        yield RENDEZVOUS_HOST_UNRECOGNISED.error(
+            f"The endpoint is {master.host!r}; the host name resolves to {resolved}."
+        )
 
 
 @check("network.hostname")

@@ -113,7 +113,7 @@ def probe_network(context: Context) -> Network:
         "master": job.master_addr or ("localhost" if picks_its_own else LOOPBACK),
     }
     port = job.master_port or DEFAULT_PORT
-    serves = job.node_rank == 0 and not job.launcher_serves_store
+    serves = None if job.node_rank is None else job.node_rank == 0 and not job.launcher_serves_store
     found = context.in_child(examine, names, port, serves, port_is_named, timeout=15).result()
     owner = found.get("owner")
     return Network(

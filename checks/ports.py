@@ -83,7 +83,7 @@ STORE_CONNECT_TIMEOUT = Problem(
     why="Every rank has to connect to it first. A longer timeout or an NCCL variable changes nothing.",
     signatures=[
         Signature(
-            r"client socket has timed out after \d+m?s while trying to connect to(?: \((?P<host>[^,]+), (?P<port>\d+))?",
+            r"client socket has timed out after \d+m?s while trying to connect to(?: \([^,]+, (?P<port>\d+))?",
             "The client socket has timed out after 60s while trying to connect to (node0, 29500)",
             tier=Tier.SYMPTOM,
         ),

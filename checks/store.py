@@ -21,13 +21,14 @@ from ddpdoctor import (
     Step,
     check,
     file_path,
+    file_url,
     probe,
     split_endpoint,
 )
 
 from .advice.frameworks import run_with_fix
 from .advice.install import upgrade_torch
-from .advice.meeting import file_store, file_url, unused_port
+from .advice.meeting import file_store, unused_port
 from .torch_build import TorchBuild
 from .variables import without_strays
 
@@ -94,6 +95,8 @@ def _do_without_libuv(case: Case) -> Iterator[Remedy]:
             kind="workaround",
             change=Change(env={"USE_LIBUV": "0"}),
         )
+    if case.live and not (under_torchrun or case.details.get("only_torchrun") or case.job.nnodes > 1):
+        yield Remedy("let the ranks meet in a file.", "workaround", Change(init_method=file_store(case)), guess=True)
     in_a_file = {"--rdzv-backend": "c10d", "--rdzv-conf": "store_type=file", "--local-addr": "127.0.0.1"}
     dropped = [flag for flag in ("--rdzv-endpoint",) if flag in case.job.launcher_args] + ["--standalone"]
     if case.job.nnodes == 1:
@@ -180,7 +183,7 @@ STALE_OR_DUPLICATE_RANKS = Problem(
         )
     ],
     remedies=_start_afresh,
-    explains=["ranks-missing"],
+    explains=["ranks-missing", "master-addr-not-local", "port-in-use"],
 )
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from dataclasses import dataclass, fields
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 from ddpdoctor import (
@@ -10,6 +14,7 @@ from ddpdoctor import (
     Context,
     Facts,
     Finding,
+    Interpreter,
     Problem,
     Remedy,
     Section,
@@ -22,7 +27,7 @@ from ddpdoctor import (
 
 from .advice.install import upgrade_torch
 from .host import Host
-from .inside.build import read_build
+from .inside.build import read_build, read_flags
 
 STORE_TIMEOUT = 30.0
 
@@ -77,10 +82,38 @@ class TorchBuild(Section, id="torch", title="PyTorch", order=20):
 
 @probe(TorchBuild)
 def probe_build(context: Context) -> TorchBuild:
+    if not context.options.import_torch:
+        return _without_importing(context.facts[Interpreter])
     outcome = context.in_patient(read_build, timeout=context.options.timeout or STORE_TIMEOUT)
     if "version" not in outcome.told:
         outcome.result()
     return TorchBuild.from_flags(outcome.told)
+
+
+def _without_importing(python: Interpreter) -> TorchBuild:
+    """From the torch that the calling script has imported, or else from what its version says of the official wheels."""
+    if "torch.distributed" in sys.modules:
+        return TorchBuild.from_flags(read_flags(sys.modules["torch"]))
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise Unavailable("torch is not installed")
+    try:
+        source = Path(spec.origin).with_name("version.py").read_text()
+    except OSError as error:
+        raise Unavailable(f"torch's version.py can't be read: {error.strerror}") from error
+    said = dict(re.findall(r"""(?m)^(\w+)(?::[^=\n]+)? *= *['"](.+?)['"]""", source))
+    version, on_windows = said.get("__version__", ""), python.system == "Windows"
+    number = release(version) or ()
+    has_nccl = python.system == "Linux" and ("cuda" in said or "hip" in said)
+    return TorchBuild(
+        version,
+        said.get("cuda"),
+        said.get("hip"),
+        said.get("xpu"),
+        distributed=not on_windows or number >= (1, 7),
+        backends=("gloo", "nccl") if has_nccl else ("gloo",),
+        handlers=("file",) if on_windows and number < (1, 8) else ("env", "file", "tcp"),
+    )
 
 
 def _get_distributed(case: Case) -> Iterator[Remedy]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Iterator
 
 from ddpdoctor import (
@@ -44,6 +45,8 @@ class TorchImport(Section, id="import"):
 
 @probe(TorchImport)
 def probe_import(context: Context) -> TorchImport:
+    if not context.options.import_torch:
+        return _looked_up()
     outcome = context.import_torch()
     failed = outcome.ending != "returned"
     return TorchImport(
@@ -55,6 +58,16 @@ def probe_import(context: Context) -> TorchImport:
         last_output="\n".join(outcome.output.strip().splitlines()[-5:]) if failed else "",
         matches=tuple(context.recognise(f"{outcome.error}\n{outcome.output}")) if failed else (),
     )
+
+
+def _looked_up() -> TorchImport:
+    """In the calling script's own process, where torch may be found but not imported."""
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        return TorchImport("raised")
+    if spec.submodule_search_locations is None:
+        return TorchImport("raised", spec.origin, error=STANDS_IN)
+    return TorchImport("returned", spec.origin)
 
 
 def _get_torch(case: Case) -> Iterator[Remedy]:

@@ -199,7 +199,7 @@ def launcher_variables_agree(facts: Facts) -> Iterator[Finding]:
     begun = [name for name in ("RANK", "WORLD_SIZE") if name in numbers and "NODE_RANK" not in numbers]
     if faults:
         yield INVALID_LAUNCHER_ENV.error(" ".join(faults))
-    elif begun and missing and job.started_by not in ("slurm", "mpi"):
+    elif begun and missing and job.place is None:
         yield MISSING_LAUNCHER_ENV.error(f"Set: {', '.join(begun)}. Not set: {', '.join(missing)}.")
 
 

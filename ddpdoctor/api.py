@@ -2,11 +2,12 @@
 
 from ddpdoctor.advice.launchers import launcher_name
 from ddpdoctor.advice.shell import Shell
-from ddpdoctor.errors import UsageError
+from ddpdoctor.cluster.messages import Dial
+from ddpdoctor.cluster.roll import RollCall
+from ddpdoctor.errors import PreflightError, UsageError
 from ddpdoctor.examine.context import Context
-from ddpdoctor.examine.job import port_number, whole_number
 from ddpdoctor.model.facts import Facts, Section, Table, Unavailable
-from ddpdoctor.model.job import NO_LAUNCHER, Interpreter, Job, backends_in, split_endpoint
+from ddpdoctor.model.job import NO_LAUNCHER, Interpreter, Job, backends_in, port_number, split_endpoint, whole_number
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.plain import UNSAVED
 from ddpdoctor.model.problem import Case, Finding, Match, Problem, release
@@ -17,7 +18,8 @@ from ddpdoctor.model.trial import Call, Plan, Rank, Trial
 from ddpdoctor.model.words import count, numbered, size
 from ddpdoctor.plugins.steps import check, probe
 from ddpdoctor.process.worker import Outcome
-from ddpdoctor.trial.rendezvous import file_path, free_port
+from ddpdoctor.scripts.calls import diagnose, preflight
+from ddpdoctor.trial.rendezvous import file_path, file_url, free_port, unused_file_url
 
 __all__ = [
     "NO_LAUNCHER",
@@ -26,6 +28,7 @@ __all__ = [
     "Case",
     "Change",
     "Context",
+    "Dial",
     "Facts",
     "Finding",
     "Interpreter",
@@ -34,10 +37,12 @@ __all__ = [
     "Options",
     "Outcome",
     "Plan",
+    "PreflightError",
     "Problem",
     "Rank",
     "Remedy",
     "Report",
+    "RollCall",
     "Section",
     "Shell",
     "Signature",
@@ -50,14 +55,18 @@ __all__ = [
     "backends_in",
     "check",
     "count",
+    "diagnose",
     "file_path",
+    "file_url",
     "free_port",
     "launcher_name",
     "numbered",
     "port_number",
+    "preflight",
     "probe",
     "release",
     "size",
     "split_endpoint",
+    "unused_file_url",
     "whole_number",
 ]

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ddpdoctor.model.report import Report
+
 
 class UsageError(ValueError):
     """Wrong usage or unreadable input. The message is one line that names the cause."""
@@ -12,3 +16,16 @@ def unknown_name(kind: str, name: str, known: list[str]) -> str:
 
     close = get_close_matches(name, known, n=1)
     return f"there is no {kind} {name!r}; " + (f"did you mean {close[0]}?" if close else "see `ddpdoctor list`")
+
+
+class PreflightError(RuntimeError):
+    """The job won't start. `report` says why, and what to change."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        errors = [finding for finding in self.report.findings if finding.severity == "error"]
+        named = "; ".join(f"{finding.title} ({finding.code})" for finding in errors)
+        return f"{named}. Rank 0 has printed the remedy."

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import settings
 
 from tests.lab import pythons
+from tests.lab.hosts import Network
+from tests.lab.windows import Windows, install_doctor
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -23,3 +25,22 @@ def lab_python():
 def cpu_build():
     if not metadata.version("torch").endswith("+cpu"):
         pytest.skip("needs a CPU build of torch in the tests' environment")
+
+
+@pytest.fixture
+def network(tmp_path):
+    with Network(tmp_path) as made:
+        yield made
+
+
+@pytest.fixture
+def host(network):
+    """One machine of its own, whose names, ports, mounts and interfaces a test can break."""
+    return network.add()
+
+
+@pytest.fixture(scope="session")
+def windows(lab_python, tmp_path_factory):
+    """Gives Windows Python with that version of torch, and the doctor installed."""
+    site = install_doctor(tmp_path_factory.mktemp("windows") / "site")
+    return lambda torch: Windows(lab_python(f"windows-{torch}"), site)

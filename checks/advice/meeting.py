@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import os
-import sys
-import tempfile
-from pathlib import Path
 
-from ddpdoctor import NO_LAUNCHER, Case, Change, free_port
+from ddpdoctor import NO_LAUNCHER, Case, Change, free_port, unused_file_url
 
 LOOPBACK = "127.0.0.1"
 PORT_FOR_ANOTHER_MACHINE = 29517
@@ -35,7 +30,7 @@ def move_master(case: Case, address: str | None = None, port: int | None = None)
     if job.rendezvous == "c10d" or "--rdzv-endpoint" in job.launcher_args:
         return Change(launcher_args={"--rdzv-endpoint": endpoint})
     moved = {name: str(value) for name, value in (("addr", address), ("port", port)) if value}
-    if job.launcher == NO_LAUNCHER:
+    if job.launcher == NO_LAUNCHER and job.started_by != "torchrun":
         return Change(env={f"MASTER_{name.upper()}": value for name, value in moved.items()})
     flags = {f"--master-{name}": value for name, value in moved.items()}
     if job.launcher == "deepspeed":  # Its ranks read the variables that it sets from its flags, and so do a trial's.
@@ -47,23 +42,7 @@ def file_store(case: Case) -> str:
     """The URL of a file that doesn't exist yet. torch deletes it when the job ends well."""
     if not case.live:
         return "file:///C:/Users/Public/ddp-store" if case.system == "Windows" else "file:///tmp/ddp-store"
-    return _one_file_store(tempfile.gettempdir())
+    return _one_file_store()
 
 
-@functools.lru_cache(maxsize=None)
-def _one_file_store(folder: str) -> str:
-    return file_url(os.path.join(_in_ascii(folder), f"ddp-store-{os.urandom(4).hex()}"))
-
-
-def file_url(path: str) -> str:
-    """torch decodes %20 and the like on Windows only."""
-    return Path(os.path.abspath(path)).as_uri() if sys.platform == "win32" else f"file://{os.path.abspath(path)}"
-
-
-def _in_ascii(folder: str) -> str:
-    """On Windows, torch's file store opens its path in the local code page, and so misses other letters."""
-    if sys.platform == "win32" and not folder.isascii():
-        short = ctypes.create_unicode_buffer(1024)
-        ctypes.windll.kernel32.GetShortPathNameW(folder, short, len(short))
-        return short.value if short.value and short.value.isascii() else os.environ.get("PUBLIC", folder)
-    return folder
+_one_file_store = functools.lru_cache(maxsize=None)(unused_file_url)

@@ -21,7 +21,7 @@ ERRORS = {
 }
 
 
-def look_up(tell: Callable[..., None], names: dict[str, str | None]) -> dict[str, dict[str, Any]]:
+def look_up(names: dict[str, str | None]) -> dict[str, dict[str, Any]]:
     """For a name of None, what torchrun would call this machine."""
     results = {key: {"name": name or socket.gethostname(), "error": "timed-out"} for key, name in names.items()}
 
@@ -72,12 +72,13 @@ def _source_for(address: str) -> str | None:
 
 
 def examine(
-    tell: Callable[..., None], names: dict[str, str | None], port: int, serves: bool, port_is_named: bool
+    tell: Callable[..., None], names: dict[str, str | None], port: int, serves: bool | None, port_is_named: bool
 ) -> dict[str, Any]:
-    lookups = look_up(tell, names)
+    """With `serves` None, this machine serves the port if the master's address is its own."""
+    lookups = look_up(names)
     tell()
     found: dict[str, Any] = {"lookups": lookups, "loopback": _serve_and_dial(["127.0.0.1"], 0)}
-    if serves:
+    if serves or (serves is None and lookups["master"].get("own_addresses")):
         found["bind"] = _bind_result(port)
         found["owner"] = _owner(port) if found["bind"] == "in-use" else None
         tell()

@@ -31,22 +31,25 @@ def _spelled_out(remedy: Remedy, case: Case) -> Remedy:
 
 
 def steps_for(change: Change, case: Case, launcher: str) -> Iterator[Step]:
-    where = "" if case.shell.name == "sh" else f", in {case.shell.title}"
+    yield from _steps_on(" on every node" if case.job.nnodes > 1 else "", change, case, launcher)
+    nodes_by_change: dict[str, list[int]] = {}
+    for node, its_change in change.per_node.items():
+        nodes_by_change.setdefault(its_change.describe(), []).append(int(node))
+    for nodes in nodes_by_change.values():
+        yield from _steps_on(f" on {numbered('node', nodes)}", change.on_node(nodes[0]), case, launcher)
+
+
+def _steps_on(where: str, change: Change, case: Case, launcher: str) -> Iterator[Step]:
     if change.env:
-        everywhere = " on every node" if case.job.nnodes > 1 else ""
-        yield Step(f"Before you start the job{everywhere}{where}:", _assignments(change.env, case))
-    nodes_by_commands: dict[tuple[str, ...], list[int]] = {}
-    for node, env in change.node_env.items():
-        nodes_by_commands.setdefault(_assignments(env, case), []).append(int(node))
-    for commands, nodes in nodes_by_commands.items():
-        yield Step(f"On {numbered('node', nodes)}{where}:", commands)
+        shell = "" if case.shell.name == "sh" else f", in {case.shell.title}"
+        yield Step(f"Before you start the job{where}{shell}:", _assignments(change.env, case))
     if change.backend or change.init_method:
         yield Step("Where the code calls torch.distributed itself:", code=(_init_call(change),))
     flags = dict(change.launcher_args)
     if change.nproc_per_node:
         flags["--nproc-per-node"] = str(change.nproc_per_node)
     if flags:
-        yield _launcher_step(flags, case, "torchrun" if launcher == NO_LAUNCHER else launcher)
+        yield _launcher_step(where, flags, case, "torchrun" if launcher == NO_LAUNCHER else launcher)
 
 
 def _assignments(env: Mapping[str, str | None], case: Case) -> tuple[str, ...]:
@@ -61,9 +64,9 @@ def _init_call(change: Change) -> str:
     return f"dist.init_process_group({', '.join(arguments)})"
 
 
-def _launcher_step(flags: Mapping[str, str | None], case: Case, launcher: str) -> Step:
+def _launcher_step(where: str, flags: Mapping[str, str | None], case: Case, launcher: str) -> Step:
     torch = case.release("torch")
     dropped = [spell_flag(flag, launcher, torch) for flag, value in flags.items() if value is None]
     instead = f", in place of {' and '.join(dropped)}" if dropped else ""
     words = " ".join(map(case.shell.quote, launcher_words(flags, launcher, torch)))
-    return Step(f"Give {launcher_name(launcher)} these arguments{instead}:", code=(words,))
+    return Step(f"Give {launcher_name(launcher)} these arguments{where}{instead}:", code=(words,))

@@ -14,7 +14,9 @@ from ddpdoctor.cli.reporting import add_output_flags, check_output_flags, delive
 if TYPE_CHECKING:
     from ddpdoctor.model.job import Job
     from ddpdoctor.model.options import Options
+    from ddpdoctor.model.report import Report
 
+LAUNCHERS_THAT_GATHER_OUTPUT = ("torchrun", "slurm", "mpi")
 TORCHRUN_ONLY = ("--standalone", "--rdzv-backend", "--rdzv-endpoint", "--rdzv-conf", "--local-addr")
 
 
@@ -31,7 +33,7 @@ def configure_check(parser: ArgumentParser) -> None:
     add("--init-method", metavar="URL", help="env:// (default), tcp://HOST:PORT or file:///PATH")
     add("--nproc-per-node", metavar="N", type=values.ranks_per_node, help="default: one a GPU, or two on the CPU")
     add("--nnodes", metavar="N", type=values.node_count, default=1, help="run the same command on each node")
-    add("--node-rank", metavar="R", type=values.whole(0, 99_999), default=0, help="this node's number, from 0")
+    add("--node-rank", metavar="R", type=values.whole(0, 99_999), help="this node's number, from 0")
     add("--master-addr", metavar="HOST", help="the address of node 0")
     add("--master-port", metavar="PORT", type=values.whole(1, 65535), help="default: a free one; 29500 across nodes")
     add("--standalone", action="store_const", const="", help="this and those below send the trial through torchrun")
@@ -97,21 +99,31 @@ def job_from(arguments: Namespace) -> Job:
 
 
 def run_check(arguments: Namespace) -> int:
+    from ddpdoctor.examine.conduct import Interrupted, conduct
     from ddpdoctor.output.progress import Progress
-    from ddpdoctor.process.patient import Patient
-    from ddpdoctor.process.workspace import Workspace
 
-    job, interrupted = job_from(arguments), False
-    check_output_flags(arguments)
-    with Workspace() as workspace, Progress(sys.stderr) as progress:
-        # torch's import is nearly the whole cost, so it starts before the rest of the doctor is loaded.
-        patient = Patient(workspace, job.python, options_from(arguments))
-        from ddpdoctor.examine.examination import Examination
+    job = job_from(arguments)
+    if job.place is None or job.place.rank == 0:
+        check_output_flags(arguments)
+    shares_a_terminal = job.started_by in LAUNCHERS_THAT_GATHER_OUTPUT and job.place is not None and job.place.rank != 0
+    try:
+        progress = None if shares_a_terminal else Progress(sys.stderr)
+        report = conduct(
+            job, options_from(arguments), lambda shown, role: show_as_node(shown, role, job, arguments), progress
+        )
+    except Interrupted as interruption:
+        show_as_node(interruption.report, "other" if job.node_rank else "first", job, arguments)
+        return INTERRUPTED_EXIT
+    return report.exit_code(arguments.strict)
 
-        examination = Examination(job, patient, progress)
-        try:
-            report = examination.run()
-        except KeyboardInterrupt:
-            report, interrupted = examination.report(), True
-    exit_code = deliver(report, arguments)
-    return INTERRUPTED_EXIT if interrupted else exit_code
+
+def show_as_node(report: Report, role: str, job: Job, arguments: Namespace) -> None:
+    from ddpdoctor.output.files import path_for_node
+    from ddpdoctor.output.text import verdict_sentence
+
+    if role == "other" and job.started_by in LAUNCHERS_THAT_GATHER_OUTPUT:
+        print(f"ddpdoctor, node {job.node_rank}: {verdict_sentence(report)} Node 0 has the report.", file=sys.stderr)
+    else:
+        deliver(
+            report, Namespace(**{**vars(arguments), "output": path_for_node(arguments.output, role, job.node_rank)})
+        )

@@ -1,5 +1,152 @@
 """What a probe across nodes can see and do."""
 
+from __future__ import annotations
 
-class Cluster:
-    """The nodes that have met."""
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Mapping, Sequence, TypeVar
+
+from ddpdoctor.cluster.echo import DIAL_SECONDS
+from ddpdoctor.cluster.hub import Attendee, Hub
+from ddpdoctor.cluster.messages import CallOff, Dial, Dials, Examined, FindPort, Tried, Try, may_be_asked
+from ddpdoctor.model.facts import Section, Unavailable
+from ddpdoctor.model.plain import ShapeError, from_plain
+from ddpdoctor.model.report import Report
+from ddpdoctor.model.trial import Plan, Rank, Trial
+from ddpdoctor.model.words import numbered
+from ddpdoctor.trial.runner import NotTried, TrialRunner
+from ddpdoctor.trial.watch import by_blame
+
+ANSWER_SECONDS = 30.0
+LONGEST_TRIAL_SECONDS = 3600.0
+"""Each node enforces the deadlines of its own ranks, and one that dies is noticed by its silence."""
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True)
+class Node:
+    rank: int
+    report: Report
+    """Of its examination of itself."""
+    comparable: Mapping[str, str]
+    ranks: int
+
+    def section(self, section: type[S]) -> S | None:
+        """The class's annotations are read at run time, so Python 3.8 needs `Optional` and `Tuple` in them."""
+        try:
+            return from_plain(section, self.report.facts.get(section.section_id))
+        except ShapeError:
+            return None
+
+
+class Cluster(TrialRunner):
+    """Runs trials across the nodes, each of which starts its own share of the ranks."""
+
+    def __init__(self, local: TrialRunner, hub: Hub, examined: Mapping[Attendee, Examined], plan: Plan | None) -> None:
+        super().__init__(local.patient, local.interpreter, local.catalog, hub.announce)
+        self.nodes = [Node(each.node, told.report, told.comparable, told.ranks) for each, told in examined.items()]
+        self.nodes.sort(key=lambda node: node.rank)
+        self._hub = hub
+        self._plan = plan
+        self._attendees = {attendee.node: attendee for attendee in examined}
+        self._ranks = {node.rank: node.ranks for node in self.nodes}
+
+    def plan(self) -> Plan:
+        """The job's trial, as node 0 would run its share. Only its Change and timeouts travel to the other nodes."""
+        unfit = [node.rank for node in self.nodes if not node.ranks]
+        if self.patient.options.passive:
+            raise Unavailable("not run in a passive examination")
+        if not self._hub.roll.is_orderly:
+            raise Unavailable("not run, since the roll call failed")
+        if unfit or self._plan is None:
+            raise Unavailable(f"not run, since it did not pass on {numbered('node', unfit)} alone")
+        return self._plan
+
+    def dial(self, dials: Sequence[Dial]) -> list[Dial]:
+        self._hub.announce("Nodes are dialling each other")
+        by_source: dict[int, list[Dial]] = {}
+        for dial in dials:
+            by_source.setdefault(dial.source, []).append(
+                replace(dial, port=self._attendees[dial.target].hello.echo_port)
+            )
+        questions = {self._attendees[source]: Dials(tuple(each)) for source, each in by_source.items()}
+        answers = self._hub.ask(questions, Dials, ANSWER_SECONDS + 3 * DIAL_SECONDS)
+        # Of an answer, only the result is taken on trust.
+        return [
+            replace(asked, result=answered.result)
+            for attendee, answer in answers.items()
+            for asked, answered in zip(questions[attendee].dials, answer.dials)
+            if asked.target not in self._hub.lost
+        ]
+
+    def run_among(self, groups: Sequence[Sequence[int]], masters: Mapping[int, str]) -> list[Trial]:
+        plan = self.plan()
+        self._hub.announce("Trying pairs of nodes")
+        ports = self._hub.ask({self._attendees[group[0]]: FindPort() for group in groups}, FindPort, ANSWER_SECONDS)
+        self.plan()
+        meetings = [(masters.get(group[0]), ports[self._attendees[group[0]]].port) for group in groups]
+        results = self._try(plan, groups, meetings)
+        self.plan()
+        return [
+            self._conclude(plan, ranks, sum(self._ranks[node] for node in group), len(group), 0)
+            for group, ranks in zip(groups, results)
+        ]
+
+    def _run(self, plan: Plan) -> tuple[list[Rank], int, int]:
+        if not may_be_asked(plan.change):
+            raise NotTried("it can't be tried across nodes")
+        self._hub.announce(
+            f"Trying {plan.change.describe()} on all nodes" if plan.change else "All-reduce on all nodes"
+        )
+        ranks = [] if self._hub.lost else self._try(plan, [list(self._ranks)], [(None, None)])[0]
+        if self._hub.lost:
+            raise NotTried("a node was lost")
+        return ranks, sum(self._ranks.values()), len(self._ranks)
+
+    def _try(
+        self, plan: Plan, groups: Sequence[Sequence[int]], meetings: Sequence[tuple[str | None, int | None]]
+    ) -> list[list[Rank]]:
+        questions: dict[Attendee, Try] = {}
+        offsets = self._device_offsets()
+        for group, (address, port) in zip(groups, meetings):
+            token, world_size, first = f"ddpdoctor-{os.urandom(4).hex()}", sum(self._ranks[node] for node in group), 0
+            for node in group:
+                questions[self._attendees[node]] = Try(
+                    token, plan.change, world_size, first, len(group), offsets[node], plan.stage_timeouts, address, port
+                )
+                first += self._ranks[node]
+        under_way = {question.token for question in questions.values()}
+        seen = 0
+
+        def call_off_what_has_failed(answers: Mapping[Attendee, Tried]) -> None:
+            nonlocal seen
+            newest = list(answers.items())[seen:] if len(answers) > seen else []
+            seen = len(answers)
+            # A hang is left to each node's own deadline, so that all tell where they stood.
+            failed = {
+                questions[attendee].token
+                for attendee, tried in newest
+                if any(rank.outcome not in ("passed", "hung") for rank in tried.ranks)
+            }
+            for token in under_way & (under_way if self._hub.lost or self._is_late() else failed):
+                under_way.remove(token)
+                self._hub.tell((each for each in questions if questions[each].token == token), CallOff(token))
+
+        answers = self._hub.ask(questions, Tried, LONGEST_TRIAL_SECONDS, call_off_what_has_failed)
+        ranks = {attendee.node: tried.ranks for attendee, tried in answers.items()}
+        in_order_of_ending = [[node for node in ranks if node in members] for members in map(set, groups)]
+        return [
+            by_blame(replace(rank, node=node) for node in group for rank in ranks[node]) for group in in_order_of_ending
+        ]
+
+    def _device_offsets(self) -> dict[int, int]:
+        """Single ranks that came as nodes of their own but share a machine must not share a GPU."""
+        before: Counter[str] = Counter()
+        offsets = {}
+        for node, ranks in self._ranks.items():
+            machine = self._attendees[node].hello.machine
+            offsets[node] = before[machine] if ranks == 1 else 0
+            before[machine] += ranks
+        return offsets

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
 
 from ddpdoctor.model.facts import Facts, Unavailable
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Match
 from ddpdoctor.model.trial import Call, Plan, Trial
-from ddpdoctor.process.patient import Patient
 from ddpdoctor.process.worker import Outcome
 from ddpdoctor.trial.runner import TrialRunner
 
 if TYPE_CHECKING:
+    from ddpdoctor.cluster.messages import Dial
     from ddpdoctor.cluster.view import Cluster
 
 
@@ -29,7 +29,6 @@ class Context:
     facts: Facts
     """Reading a section waits for its probe."""
     options: Options
-    _patient: Patient
     _runner: TrialRunner
     _waiting: Callable[[], ContextManager[None]]
     _cluster: Cluster | None = None
@@ -47,14 +46,14 @@ class Context:
     def in_child(self, function: Callable[..., Any], *arguments: Any, timeout: float = 10.0) -> Outcome:
         """For what can hang or crash. It runs in a new process of the doctor's own Python."""
         with self._waiting():
-            return self._patient.call_in_doctors_python(Call.to(function, *arguments), timeout)
+            return self._runner.patient.call_in_doctors_python(Call.to(function, *arguments), timeout)
 
     def import_torch(self) -> Outcome:
         """How `import torch` went in the examined interpreter."""
         if not self.options.import_torch:
             raise Unavailable("torch was not imported")
         with self._waiting():
-            return self._patient.import_torch()
+            return self._runner.patient.import_torch()
 
     def in_patient(
         self,
@@ -68,7 +67,7 @@ class Context:
         self._need_torch()
         with self._waiting():
             seconds = timeout or self.options.stage_timeout("probe", on_gpu=True)
-            return self._patient.call(Call.to(function, *arguments), env or {}, seconds, fresh)
+            return self._runner.patient.call(Call.to(function, *arguments), env or {}, seconds, fresh)
 
     def run_trial(self, plan: Plan) -> Trial:
         if self.options.passive:
@@ -76,6 +75,16 @@ class Context:
         self._need_torch()
         with self._waiting():
             return self._runner.run(plan)
+
+    def dial(self, dials: Sequence[Dial]) -> list[Dial]:
+        """Has nodes dial each other's ephemeral ports, and returns the dials with their results."""
+        with self._waiting():
+            return self.cluster.dial(dials)
+
+    def run_trials_among(self, groups: Sequence[Sequence[int]], masters: Mapping[int, str]) -> list[Trial]:
+        """One trial in each group of nodes, side by side. A group meets at its first node's address in `masters`."""
+        with self._waiting():
+            return self.cluster.run_among(groups, masters)
 
     def recognise(self, text: str) -> list[Match]:
         """The known problems that an error message shows, closest to the root cause first."""

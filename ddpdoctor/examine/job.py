@@ -5,19 +5,40 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Mapping
 
+from ddpdoctor.cluster.place import placed
 from ddpdoctor.errors import UsageError
-from ddpdoctor.model.job import NO_LAUNCHER, Job, split_endpoint
+from ddpdoctor.model.job import NO_LAUNCHER, STATIC_PORT, Job, Place, port_number, split_endpoint
+from ddpdoctor.model.words import count
 
-STATIC_PORT = 29500
 C10D_PORT = 29400
 
 
-def complete(job: Job, variables: Mapping[str, str]) -> Job:
-    """Works out the master that torch would use. A value that makes no sense is left for the checks to name."""
-    if not 0 <= job.node_rank < job.nnodes:
-        raise UsageError(
-            f"node rank {job.node_rank} is not among the ranks of {job.nnodes} node(s), 0 to {job.nnodes - 1}"
-        )
+def complete(job: Job, variables: Mapping[str, str], join: bool = True) -> Job:
+    """Works out the master that torch would use and, if it is to `join` them, the job's other processes.
+
+    A variable that makes no sense is left for the checks to name.
+    """
+    if not 0 <= (job.node_rank or 0) < job.nnodes:
+        raise UsageError(f"with {count(job.nnodes, 'node')}, the node rank can't be {job.node_rank}")
+    job = _with_master(job, variables)
+    if job.node_rank is None and (job.nnodes == 1 or job.rendezvous != "c10d"):
+        job = replace(job, node_rank=0)
+    if job.nnodes > 1:
+        job = replace(job, place=Place("flags", job.node_rank or 0, job.nnodes, 0, 1, job.node_rank))
+    elif join and job.launcher == NO_LAUNCHER:
+        job = placed(job, variables)
+    return with_a_way_to_meet(job)
+
+
+def with_a_way_to_meet(job: Job) -> Job:
+    if job.nnodes == 1:
+        return job
+    if job.rendezvous == "standalone" or not job.master_addr:
+        raise UsageError("a job on several nodes needs node 0's address: add --master-addr HOST, or set MASTER_ADDR")
+    return replace(job, master_port=job.master_port or STATIC_PORT)
+
+
+def _with_master(job: Job, variables: Mapping[str, str]) -> Job:
     if job.launcher != NO_LAUNCHER:
         return _with_launchers_master(job)
     init_method = job.init_method or "env://"
@@ -50,16 +71,3 @@ def _with_launchers_master(job: Job) -> Job:
     if "store_type=file" in flags.get("--rdzv-conf", ""):
         return replace(job, rendezvous="c10d", master_addr=None, master_port=None)
     return replace(job, rendezvous="c10d", master_addr=host or None, master_port=port_number(port or str(C10D_PORT)))
-
-
-def whole_number(text: str | None) -> int | None:
-    """As `int` reads it, which is how torch does."""
-    try:
-        return int(text or "")
-    except ValueError:
-        return None
-
-
-def port_number(text: str) -> int | None:
-    number = whole_number(text)
-    return number if number is not None and 0 < number < 65536 else None

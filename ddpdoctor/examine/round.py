@@ -1,7 +1,8 @@
-"""One round of an examination: probes, checks, then proof. A job on several nodes has a second round across them."""
+"""One round of an examination: probes, checks, then proof. A job on several nodes has further rounds."""
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Iterator, Sequence
@@ -11,12 +12,11 @@ from ddpdoctor.examine.context import Context
 from ddpdoctor.examine.schedule import Schedule, Task, Waiting, is_named
 from ddpdoctor.examine.weigh import overruled, root_causes
 from ddpdoctor.model.facts import Facts, Section
+from ddpdoctor.model.plain import to_plain
 from ddpdoctor.model.problem import Case, Finding
-from ddpdoctor.model.report import CheckResult, Status, Subject
+from ddpdoctor.model.report import SCHEMA_VERSION, CheckResult, Configuration, Report, Status, Subject, Tool, verdict_of
 from ddpdoctor.model.trial import Trial
-from ddpdoctor.plugins.catalog import Catalog
-from ddpdoctor.plugins.steps import Check, Probe
-from ddpdoctor.process.patient import Patient
+from ddpdoctor.plugins.steps import Check, Probe, Scope
 from ddpdoctor.proof.prover import Prover, best_remedies_first
 from ddpdoctor.trial.runner import TrialRunner
 
@@ -29,27 +29,59 @@ INTERRUPTED = "interrupted"
 
 class Round:
     def __init__(
-        self, catalog: Catalog, patient: Patient, runner: TrialRunner, case: Case, cluster: Cluster | None = None
+        self,
+        scope: Scope,
+        runner: TrialRunner,
+        case: Case,
+        known: Sequence[Section] = (),
+        cluster: Cluster | None = None,
     ) -> None:
         self.runner = runner
-        self._options = patient.options
-        self._case = case
+        self._options = runner.patient.options
+        self._case = replace(case, facts=case.facts.replacing(*known))
+        self._known = known
+        self._earlier_trials = len(runner.history)
         self._prover: Prover | None = None
         self._advice_failures: dict[str, CheckResult] = {}
+        self._finished = False
 
         def run_probe(probe: Probe, facts: Facts, waiting: Waiting) -> Section:
-            return probe.function(Context(facts, self._options, patient, runner, waiting, cluster))
+            return probe.function(Context(facts, self._options, runner, waiting, cluster))
 
-        probes = [probe for probe in catalog.of(Probe) if probe.across_nodes == (cluster is not None)]
-        checks = [check for check in catalog.of(Check) if check.across_nodes == (cluster is not None)]
-        self._schedule = Schedule(probes, checks, case.facts, self._options, run_probe)
+        probes = [probe for probe in runner.catalog.of(Probe) if probe.scope == scope]
+        checks = [check for check in runner.catalog.of(Check) if check.scope == scope]
+        self._schedule = Schedule(probes, checks, self._case.facts, self._options, run_probe)
 
     def run(self) -> None:
         self._schedule.run()
         if self.trial is not None:
             self.runner.deadline = time.monotonic() + self._options.budget
-            self._prover = Prover(self.trial, self._found(), self.runner.run, self._diagnose)
+            self._prover = Prover(self.trial, self._found(), self.runner.run, self._diagnose, self._options.prefer)
             self._prover.prove()
+            self.runner.deadline = math.inf
+        self._finished = True
+
+    def report(self) -> Report:
+        found, checks, sections = self._findings(), self._checks(), self.sections()
+        findings = tuple(finding for finding in found if finding.code not in self._options.ignore)
+        working = self._prover.working if self._prover else None
+        return Report(
+            schema_version=SCHEMA_VERSION,
+            tool=Tool.running("check"),
+            verdict=verdict_of(findings, self._finished and all(check.status != "crashed" for check in checks)),
+            findings=findings,
+            checks=tuple(checks),
+            trials=tuple(self.runner.history[self._earlier_trials :]),
+            subjects=tuple(self._subjects(checks)),
+            tables=tuple(table for section in sections for table in section.tables()),
+            working=Configuration(working.setup(), working.launcher, working.change) if working else None,
+            backend=working.backend if working else None,
+            init_method=working.init_method if working else None,
+            tested=tuple(each for section in sections for each in section.tested()),
+            untested=tuple(dict.fromkeys(each for section in sections for each in section.untested())),
+            ignored=tuple(sorted({finding.code for finding in found} - {finding.code for finding in findings})),
+            facts={section.section_id: to_plain(section) for section in sections if not isinstance(section, Trial)},
+        )
 
     @property
     def case(self) -> Case:
@@ -60,18 +92,16 @@ class Round:
         """The trial of the job as it is."""
         return next((section for section in self.sections() if isinstance(section, Trial)), None)
 
-    @property
-    def working(self) -> Trial | None:
-        return self._prover.working if self._prover else None
-
     def sections(self) -> list[Section]:
-        return sorted(self._schedule.sections(), key=lambda section: (section.section_order, section.section_id))
+        return sorted(
+            [*self._known, *self._schedule.sections()], key=lambda section: (section.section_order, section.section_id)
+        )
 
-    def findings(self) -> list[Finding]:
+    def _findings(self) -> list[Finding]:
         found = root_causes(self._prover.findings) if self._prover else self._found()
         return [best_remedies_first(finding) for finding in found]
 
-    def checks(self) -> list[CheckResult]:
+    def _checks(self) -> list[CheckResult]:
         probes = [
             CheckResult(probe_id, "crashed", task.detail)
             for probe_id, task in list(self._schedule.probe_tasks.items())
@@ -79,22 +109,25 @@ class Round:
         ]
         return [*probes, *map(self._check_result, self._schedule.checks), *self._advice_failures.values()]
 
-    def subjects(self) -> Iterator[Subject]:
-        checks = self.checks()
-        for probe in sorted(self._schedule.probes.values(), key=lambda probe: probe.section.section_order):
-            task = self._schedule.probe_tasks.get(probe.id)
-            if task is None or not probe.section.section_title:
-                continue
-            statuses = [check.status for check in checks if is_named(check.id, [probe.id])]
-            statuses.append("passed" if task.status == "done" else "skipped")
-            if task.status != "done":
-                statuses = [status for status in statuses if status != "passed"]
-            detail = task.value.summary() if task.status == "done" else task.detail or INTERRUPTED
-            yield Subject(probe.section.section_title, min(statuses, key=WORST_FIRST.index), detail)
+    def _subjects(self, checks: Sequence[CheckResult]) -> Iterator[Subject]:
+        done = {section.section_id: section for section in self.sections()}
+        tasks = dict(self._schedule.probe_tasks)
+        kinds = [type(section) for section in self._known] + [self._schedule.probes[id].section for id in tasks]
+        for kind in sorted(kinds, key=lambda kind: (kind.section_order, kind.section_id)):
+            statuses = {check.status for check in checks if is_named(check.id, [kind.section_id])}
+            if kind.section_id in done:
+                statuses, detail = statuses | {"passed"}, done[kind.section_id].summary()
+            else:
+                statuses, detail = statuses - {"passed"} | {"skipped"}, tasks[kind.section_id].detail or INTERRUPTED
+            if kind.section_title:
+                yield Subject(kind.section_title, min(statuses, key=WORST_FIRST.index), detail)
 
     def _findings_of(self, task: Task | None) -> list[Finding]:
         found = task.value if task and task.status == "done" else []
-        return [overruled(finding, self.trial) for finding in found]
+        trial = self.trial
+        # One node's ranks meet among themselves, which says nothing about the job's own master.
+        untried = "store" if trial and trial.nnodes < self._case.job.nnodes else None
+        return [finding if finding.stage == untried else overruled(finding, trial) for finding in found]
 
     def _found(self) -> list[Finding]:
         tasks = self._schedule.check_tasks

@@ -116,7 +116,10 @@ class Schedule:
             return [*self.probe_tasks.values(), *self.check_tasks.values()]
 
     def _is_chosen(self, id: str) -> bool:
-        return not is_named(id, self._options.skip) and (not self._options.only or is_named(id, self._options.only))
+        # Without the roll call, a job with a node missing would read as ready.
+        return is_named(id, ["roll-call"]) or (
+            not is_named(id, self._options.skip) and (not self._options.only or is_named(id, self._options.only))
+        )
 
     def _probe_task(self, probe_id: str) -> Task:
         probe = self.probes[probe_id]

@@ -61,7 +61,9 @@ class Journal:
         cause = error.__cause__
         if cause is not None:
             described += ["caused by ", *traceback.format_exception_only(type(cause), cause)]
-        self(raised="".join(described).strip(), traceback=traceback.format_exc(), at=time.time())
+        # A process can crash soon after torch has raised, so the error is told before the traceback is made.
+        self(raising="".join(described).strip(), at=time.time())
+        self(raised=traceback.format_exc())
 
 
 class Heartbeat:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import runpy
 import sys
+import time
 from typing import Any, Callable, Iterator
 
 ELEMENT_COUNTS = (1, 1024 * 1024)  # 4 bytes and 4 MB of float32
@@ -89,8 +90,10 @@ def _all_reduce(tell: Callable[..., None], torch: Any, device: Any, elements: in
     period = torch.arange(1, POSITION_PERIOD + 1, dtype=torch.float32)
     pattern = period.repeat(elements // POSITION_PERIOD + 1)[:elements]
     tensor = (pattern * (rank % RANK_PERIOD + 1)).to(device)
+    started = time.perf_counter()
     torch.distributed.all_reduce(tensor)
     got = tensor.cpu()
+    tell(all_reduce_seconds=round(time.perf_counter() - started, 6))
     expected = pattern * sum(each % RANK_PERIOD + 1 for each in range(world_size))
     if torch.equal(got, expected):
         return ""

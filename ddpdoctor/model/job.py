@@ -9,6 +9,20 @@ from ddpdoctor.model.facts import Section
 from ddpdoctor.model.plain import UNSAVED
 
 NO_LAUNCHER = "none"
+STATIC_PORT = 29500
+
+
+@dataclass(frozen=True)
+class Place:
+    """This process among the job's. Where each node runs one, its rank is the node's."""
+
+    source: str
+    """flags, torchrun, slurm, mpi, kubeflow, variables or arguments."""
+    rank: int
+    world_size: int
+    local_rank: int = 0
+    local_size: Optional[int] = None
+    node: Optional[int] = None
 
 
 @dataclass(frozen=True)
@@ -20,7 +34,8 @@ class Job(Section, id="job"):
     init_method: Optional[str] = None
     nproc_per_node: Optional[int] = None
     nnodes: int = 1
-    node_rank: int = 0
+    node_rank: Optional[int] = 0
+    """None under c10d rendezvous, which numbers the nodes itself."""
     master_addr: Optional[str] = None
     master_port: Optional[int] = None
     launcher: str = NO_LAUNCHER
@@ -29,17 +44,32 @@ class Job(Section, id="job"):
     """That launcher's kind of rendezvous: static, standalone or c10d."""
     launcher_args: Mapping[str, str] = field(default_factory=dict)
     """Its rendezvous flags, in torchrun's spelling with dashes. A flag that takes no value has ""."""
-    started_by: Optional[str] = None
-    """Set if this process is already one rank of the job: torchrun, slurm, mpi, variables or arguments."""
-    rank: Optional[int] = None
-    local_rank: Optional[int] = None
-    world_size: Optional[int] = None
+    place: Optional[Place] = None
+    """Set if other processes of the job take part in the examination."""
     launcher_serves_store: bool = False
     """The launcher that started this process already listens on the master port."""
+
+    @property
+    def started_by(self) -> str | None:
+        """What made this process one of the job's own, if anything did."""
+        return self.place.source if self.place and self.place.source != "flags" else None
 
     def uses(self, backend: str) -> bool:
         """Whether the job names this backend, alone or in the form `cpu:gloo,cuda:nccl`."""
         return backend in backends_in(self.backend or "")
+
+
+def whole_number(text: str | None) -> int | None:
+    """As `int` reads it, which is how torch does."""
+    try:
+        return int(text or "")
+    except ValueError:
+        return None
+
+
+def port_number(text: str) -> int | None:
+    number = whole_number(text)
+    return number if number is not None and 0 < number < 65536 else None
 
 
 def split_endpoint(endpoint: str) -> tuple[str, str]:

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Callable
+
+if TYPE_CHECKING:
+    from ddpdoctor.model.remedy import Change
 
 IMPORT_TIMEOUT = 120.0
 CPU_STAGE_TIMEOUT = 15.0
@@ -23,6 +27,8 @@ class Options:
     skip: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     shell: str | None = None
+    prefer: Callable[[Change], bool] = bool
+    """Remedies whose Change passes this test are tried first."""
 
     def stage_timeout(self, stage: str, on_gpu: bool = False) -> float:
         if self.timeout is not None:

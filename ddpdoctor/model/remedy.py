@@ -18,8 +18,8 @@ class Change:
     nproc_per_node: Optional[int] = None
     launcher: Optional[str] = None
     launcher_args: Mapping[str, Optional[str]] = field(default_factory=dict)
-    node_env: Mapping[str, Mapping[str, Optional[str]]] = field(default_factory=dict)
-    """Variables for single nodes, by node rank."""
+    per_node: Mapping[str, Change] = field(default_factory=dict)
+    """Further changes for single nodes, by node rank."""
 
     def __bool__(self) -> bool:
         return any(self._parts().values())
@@ -28,6 +28,7 @@ class Change:
         parts = self._parts()
         for name, value in later._parts().items():
             parts[name] = {**parts[name], **value} if isinstance(value, Mapping) else value or parts[name]
+        parts["per_node"] = {node: self.on_node(node) + later.on_node(node) for node in parts["per_node"]}
         return Change(**parts)
 
     def __sub__(self, other: Change) -> Change:
@@ -38,7 +39,11 @@ class Change:
                 parts[name] = {key: kept for key, kept in parts[name].items() if key not in value}
             elif value:
                 parts[name] = None
-        return Change(**parts)
+        left = {node: self.on_node(node) - other.on_node(node) for node in self.per_node}
+        return Change(**{**parts, "per_node": {node: change for node, change in left.items() if change}})
+
+    def on_node(self, node: int | str) -> Change:
+        return self.per_node.get(str(node), Change())
 
     def _parts(self) -> dict[str, Any]:
         return {part.name: getattr(self, part.name) for part in fields(self)}
@@ -47,8 +52,8 @@ class Change:
         words = [self.backend, self.init_method, self.nproc_per_node and f"{self.nproc_per_node} ranks a node"]
         words += [f"no {name}" if value is None else f"{name}={value}" for name, value in self.env.items()]
         words += [f"no {flag}" if value is None else f"{flag} {value}" for flag, value in self.launcher_args.items()]
-        if self.node_env:
-            words.append(f"{', '.join(sorted({name for env in self.node_env.values() for name in env}))} per node")
+        words += [f"{change.describe()} on node {node}" for node, change in list(self.per_node.items())[:3]]
+        words.append("and so on" if len(self.per_node) > 3 else None)
         words.append(self.launcher and f"under {self.launcher}")
         return ", ".join(word.strip() for word in words if word)
 

@@ -51,8 +51,6 @@ class Configuration:
     """A way to run that passed a trial."""
 
     summary: str
-    backend: str
-    init_method: str
     launcher: str
     change: Optional[Change] = None
     """What has to change about the job, if anything."""
@@ -70,6 +68,9 @@ class Report:
     subjects: Tuple[Subject, ...] = ()
     tables: Tuple[Table, ...] = ()
     working: Optional[Configuration] = None
+    backend: Optional[str] = None
+    init_method: Optional[str] = None
+    """With `backend`, what to give `init_process_group`. They passed a trial if `working` is set."""
     tested: Tuple[str, ...] = ()
     untested: Tuple[str, ...] = ()
     ignored: Tuple[str, ...] = ()
@@ -79,16 +80,6 @@ class Report:
     @property
     def ok(self) -> bool:
         return self.verdict in ("ready", "warnings")
-
-    @property
-    def backend(self) -> str | None:
-        """A backend that passed a trial here."""
-        return self.working.backend if self.working else None
-
-    @property
-    def init_method(self) -> str | None:
-        """An init method that passed a trial here."""
-        return self.working.init_method if self.working else None
 
     def exit_code(self, strict: bool = False) -> int:
         return {"ready": 0, "warnings": int(strict), "not-ready": 1, "incomplete": 3}[self.verdict]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Callable, Iterable, Literal, Mapping, Optional, Tuple
 
 from ddpdoctor.model.facts import Section
-from ddpdoctor.model.job import NO_LAUNCHER, backends_in
+from ddpdoctor.model.job import NO_LAUNCHER, Job, backends_in
 from ddpdoctor.model.plain import UNSAVED
 from ddpdoctor.model.remedy import Change
 from ddpdoctor.model.words import count, numbered
@@ -20,6 +20,8 @@ STAGE_ACTIVITY = {
     "all-reduce": "in the all-reduce",
     "shutdown": "shutting down",
 }
+# accelerate runs torchrun, and under DeepSpeed the ranks meet as if they had been started by hand.
+LAUNCHERS_TRIED_AS = {"accelerate": "torchrun", "deepspeed": NO_LAUNCHER}
 BACKEND_NAMES = {"nccl": "NCCL", "gloo": "Gloo", "mpi": "MPI", "ucc": "UCC", "xccl": "XCCL"}
 
 
@@ -54,7 +56,9 @@ class Plan:
     """Without MASTER_PORT, here or inherited, the trial takes a free port."""
     launcher: str = NO_LAUNCHER
     launcher_args: Mapping[str, Optional[str]] = field(default_factory=dict)
-    node_env: Mapping[str, Mapping[str, Optional[str]]] = field(default_factory=dict)
+    launchers_store: bool = False
+    """Meet in the store that the launcher of this process already serves."""
+    per_node: Mapping[str, Change] = field(default_factory=dict)
     extras: Tuple[Call, ...] = ()
     """Further stages for every rank, after the all-reduce. Each gets the device before its own arguments."""
     fresh: bool = False
@@ -67,17 +71,34 @@ class Plan:
     def __add__(self, change: Change) -> Plan:
         if not change:
             return self
+        launcher = change.launcher or self.launcher
         return replace(
             self,
             backend=change.backend or self.backend,
             init_method=change.init_method or self.init_method,
             device_indexes=tuple(range(change.nproc_per_node)) if change.nproc_per_node else self.device_indexes,
             env={**self.env, **change.env},
-            launcher=change.launcher or self.launcher,
-            launcher_args={**self.launcher_args, **change.launcher_args},
-            node_env={**self.node_env, **change.node_env},
+            launcher=launcher,
+            launcher_args={} if launcher == NO_LAUNCHER else {**self.launcher_args, **change.launcher_args},
+            per_node=(Change(per_node=self.per_node) + change).per_node,
             stage_timeouts={},
             change=self.change + change,
+        )
+
+    def meeting_as(self, job: Job) -> Plan:
+        """The same ranks, meeting where and how the job's would."""
+        launcher = LAUNCHERS_TRIED_AS.get(job.launcher, job.launcher)
+        env = {name: value for name, value in self.env.items() if not name.startswith("MASTER_")}
+        if launcher == NO_LAUNCHER:
+            master = {"MASTER_ADDR": job.master_addr, "MASTER_PORT": job.master_port}
+            env.update({name: str(value) for name, value in master.items() if value})
+        return replace(
+            self,
+            init_method=job.init_method or "env://",
+            env=env,
+            launcher=launcher,
+            launcher_args={} if launcher == NO_LAUNCHER else job.launcher_args,
+            launchers_store=job.launcher_serves_store,
         )
 
 

@@ -15,6 +15,14 @@ def format_of(path: str) -> str | None:
     return FORMATS_BY_SUFFIX.get(os.path.splitext(path)[1].lower())
 
 
+def path_for_node(path: str | None, role: str, node: int | None) -> str | None:
+    """Node 0 alone writes the job's report, since nodes may share a disk. One that is cut off writes its own."""
+    if path is None or role != "cut-off":
+        return path if role == "first" else None
+    stem, suffix = os.path.splitext(path)
+    return f"{stem}.node{node or ''}{suffix}"
+
+
 def refuse_unwritable(path: str) -> None:
     """For use before the work starts, so that none of it is lost."""
     if not os.path.basename(path) or os.path.isdir(path):

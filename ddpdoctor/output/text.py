@@ -49,6 +49,15 @@ def verdict_sentence(report: Report) -> str:
     return f"{verdict}: {', '.join(counts)}." if counts else f"{verdict}."
 
 
+def one_line(report: Report) -> str:
+    """All that a job which will start needs to hear."""
+    warnings = ", ".join(finding.code for finding in report.findings if finding.severity == "warning")
+    sentences = [verdict_sentence(report), warnings and f"See `ddpdoctor info` on {warnings}."]
+    return printable(
+        " ".join(filter(None, ["ddpdoctor:", *sentences, working_sentence(report), scope_sentences(report)]))
+    )
+
+
 def scope_sentences(report: Report) -> str:
     parts = (("Ignored", report.ignored), ("Tested", report.tested), ("Not tested", report.untested))
     return " ".join(f"{label}: {', '.join(items)}." for label, items in parts if items)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Callable, Iterable, Literal, Sequence
 
 from ddpdoctor.model.facts import Facts, Section
 from ddpdoctor.model.problem import Contribution, Finding
@@ -13,13 +13,16 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 10.0
 
+Scope = Literal["node", "cluster", "roll-call"]
+"""node: on every node. cluster: on node 0 once the nodes have met. roll-call: last, to judge who came and stayed."""
+
 
 @dataclass(frozen=True)
 class Probe(Contribution):
     section: type[Section]
     function: Callable[[Context], Section]
     timeout: float = DEFAULT_TIMEOUT
-    across_nodes: bool = False
+    scope: Scope = "node"
 
     @property
     def id(self) -> str:
@@ -31,7 +34,7 @@ class Check(Contribution):
     id: str
     function: Callable[[Facts], Iterable[Finding] | None]
     needs: tuple[str, ...] = ()
-    across_nodes: bool = False
+    scope: Scope = "node"
 
     def __call__(self, facts: Facts) -> list[Finding]:
         findings = list(self.function(facts) or ())
@@ -46,18 +49,17 @@ class Check(Contribution):
 
 
 def probe(
-    section: type[Section], *, timeout: float = DEFAULT_TIMEOUT, across_nodes: bool = False
+    section: type[Section], *, timeout: float = DEFAULT_TIMEOUT, scope: Scope = "node"
 ) -> Callable[[Callable[[Context], Section]], Probe]:
     """Declares the function that fills `section`.
 
     `timeout` bounds its own work; waiting for other probes, children and trials doesn't count.
-    With `across_nodes` it runs on node 0 once the nodes have met, and `context.cluster` is set.
     """
-    return lambda function: Probe(section, function, timeout, across_nodes)
+    return lambda function: Probe(section, function, timeout, scope)
 
 
 def check(
-    id: str, *, needs: str | Sequence[str] = (), across_nodes: bool = False
+    id: str, *, needs: str | Sequence[str] = (), scope: Scope = "node"
 ) -> Callable[[Callable[[Facts], Iterable[Finding] | None]], Check]:
     """Declares a check. It is skipped if a check that it `needs` found an error, or a section it reads is missing."""
-    return lambda function: Check(id, function, (needs,) if isinstance(needs, str) else tuple(needs), across_nodes)
+    return lambda function: Check(id, function, (needs,) if isinstance(needs, str) else tuple(needs), scope)

@@ -13,7 +13,7 @@ from ddpdoctor.process.workspace import Closed, Workspace
 
 POLL_SECONDS = 0.004
 TAIL_BYTES = 64 * 1024
-BOOKKEEPING = ("pid", "exit_code", "raised", "traceback", "at", "returned")
+BOOKKEEPING = ("pid", "exit_code", "raising", "raised", "at", "returned")
 WINDOWS_CRASHES = {
     0xC0000005: "an access violation",
     0xC000001D: "an illegal instruction",
@@ -71,7 +71,9 @@ class Worker:
         for ending in ("raised", "returned"):
             if ending in self.told:
                 return ending
-        return None if self.exit_code is None else "crashed"
+        if self.exit_code is None:
+            return None
+        return "raised" if "raising" in self.told else "crashed"
 
     def wait(self, timeout: Callable[[str], float], until: str = "returned") -> None:
         """Until it tells `until`, ends, or makes no progress for its current stage's timeout."""
@@ -87,7 +89,7 @@ class Worker:
         if ending == "crashed":
             time.sleep(0.05)  # Its last words may still be in the pipe.
         errors = {
-            "raised": self.told.get("raised", ""),
+            "raised": self.told.get("raising", ""),
             "crashed": describe_exit(self.exit_code or 0),
             "hung": f"no progress for {time.monotonic() - self.last_progress:.0f} s",
         }
@@ -96,7 +98,7 @@ class Worker:
             value=self.told.get("returned"),
             told={key: value for key, value in self.told.items() if key not in BOOKKEEPING},
             error=errors.get(ending, ""),
-            stack="" if ending == "returned" else self.told.get("traceback") or self._last_stack(),
+            stack="" if ending == "returned" else self.told.get("raised") or self._last_stack(),
             output=_text(self.base + ".output"),
         )
 

@@ -10,7 +10,7 @@ from ddpdoctor.model.problem import Finding
 from ddpdoctor.model.remedy import Change, Remedy
 from ddpdoctor.model.signature import Tier
 from ddpdoctor.model.trial import Plan, Trial
-from ddpdoctor.trial.runner import OutOfTime
+from ddpdoctor.trial.runner import NotTried
 
 MOST_TRIALS = 16
 MOST_FAULTS_AT_ONCE = 4
@@ -24,6 +24,7 @@ class Prover:
         findings: Sequence[Finding],
         run: Callable[[Plan], Trial],
         diagnose: Callable[[Trial], list[Finding]],
+        prefer: Callable[[Change], bool] = bool,
     ) -> None:
         self.findings = list(findings)
         """Up to date after every trial, so that an interruption loses nothing."""
@@ -32,6 +33,7 @@ class Prover:
         self._trials = [baseline]
         self._run = run
         self._diagnose = diagnose
+        self._prefer = prefer
 
     def prove(self) -> None:
         index = 0
@@ -42,15 +44,18 @@ class Prover:
 
     def _prove_finding(self, index: int) -> None:
         remedies = list(self.findings[index].remedies)
-        for position, remedy in enumerate(remedies):
+        for position, remedy in sorted(enumerate(remedies), key=lambda each: self._comes_later(each[1])):
             if not remedy.change or any(done.proof == "passed" and done.when == remedy.when for done in remedies):
                 continue
             try:
                 remedies[position] = self._try(remedy, remedy.change, self.findings[index])
-            except OutOfTime:
-                remedies[position] = replace(remedy, proof_detail="the budget for trials ran out")
+            except NotTried as reason:
+                remedies[position] = replace(remedy, proof_detail=str(reason))
             self.findings[index] = replace(self.findings[index], remedies=tuple(remedies))
         self.findings[index] = self._dismissed_if_absent(self.findings[index])
+
+    def _comes_later(self, remedy: Remedy) -> bool:
+        return not (remedy.change and self._prefer(remedy.change))
 
     def _dismissed_if_absent(self, finding: Finding) -> Finding:
         """A warning about how the job might be run lapses if running it that way passed."""
@@ -65,7 +70,8 @@ class Prover:
 
     def _try(self, remedy: Remedy, change: Change, finding: Finding) -> Remedy:
         ground = self._baseline.plan + remedy.when
-        if ground + change == ground or self._trial(ground).passed:
+        # While the job itself can't be made to work, a variant of it would fail whatever the remedy is worth.
+        if ground + change == ground or (remedy.when and self.working is None) or self._trial(ground).passed:
             return remedy
         whole = next(self._completions(ground, change, {finding.code}, remedy.guess), None)
         if whole is None:
@@ -88,7 +94,7 @@ class Prover:
             yield change
         elif len(mended) < MOST_FAULTS_AT_ONCE:
             for obstacle in self._obstacles(trial, mended, guess):
-                for remedy in obstacle.remedies:
+                for remedy in sorted(obstacle.remedies, key=self._comes_later):
                     # What the first Change set must stand, or it would get the credit for another's work.
                     addition = (remedy.change or Change()) - change
                     if addition and not remedy.guess and ground + remedy.when == ground:
@@ -119,7 +125,7 @@ class Prover:
         trial = None if again else self._known(plan)
         if trial is None:
             if len(self._trials) > MOST_TRIALS:
-                raise OutOfTime
+                raise NotTried(f"{MOST_TRIALS} trials are the most that one examination runs")
             trial = self._run(plan)
             self._trials.append(trial)
         return trial

@@ -10,9 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Callable, Sequence
 
 from ddpdoctor.advice.launchers import launcher_words
+from ddpdoctor.model.facts import Unavailable
 from ddpdoctor.model.job import NO_LAUNCHER, Interpreter
 from ddpdoctor.model.plain import to_plain
 from ddpdoctor.model.problem import release
+from ddpdoctor.model.remedy import Change
 from ddpdoctor.model.signature import Tier
 from ddpdoctor.model.trial import STAGE_ACTIVITY, Call, Plan, Rank, Trial
 from ddpdoctor.plugins.catalog import Catalog
@@ -25,8 +27,8 @@ MOST_RANKS_KEPT = 64
 MOST_RANKS_READ = 8
 
 
-class OutOfTime(Exception):
-    """The budget ran out during a trial, which therefore shows nothing."""
+class NotTried(Unavailable):
+    """A trial could not be run, or not to its end, and so shows nothing."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,7 @@ class Span:
     world_size: int
     first_rank: int = 0
     node: int = 0
-    launchers_store: bool = False
-    """Meet in the store that the launcher of this process already serves."""
+    nnodes: int = 1
 
 
 class TrialRunner:
@@ -47,8 +48,8 @@ class TrialRunner:
     ) -> None:
         self.history: list[Trial] = []
         self.deadline = math.inf
-        self._patient = patient
-        self._interpreter = interpreter
+        self.patient = patient
+        self.interpreter = interpreter
         self.catalog = catalog
         self._progress = progress
         self._one_at_a_time = threading.Lock()
@@ -67,8 +68,8 @@ class TrialRunner:
     def _run(self, plan: Plan) -> tuple[list[Rank], int, int]:
         """The ranks by blame, the world size and the number of nodes."""
         token = f"ddpdoctor-{os.urandom(4).hex()}"
-        port = arrange(plan, self._patient.workspace, token).port
-        if port and port_is_taken(port):
+        port = arrange(plan, self.patient.workspace, token).port
+        if port and not plan.launchers_store and port_is_taken(port):
             # Other ranks would connect to whatever listens there, and that may be someone's training job.
             alone = self.run_share(replace(plan, device_indexes=plan.device_indexes[:1]), Span(token, 1), self._is_late)
             if alone[0].outcome != "passed":
@@ -76,15 +77,15 @@ class TrialRunner:
         return self.run_share(plan, Span(token, len(plan.device_indexes)), self._is_late), len(plan.device_indexes), 1
 
     def run_share(self, plan: Plan, span: Span, called_off: Callable[[], bool]) -> list[Rank]:
-        plan = replace(plan, env={**plan.env, **plan.node_env.get(str(span.node), {})})
-        meeting = arrange(plan, self._patient.workspace, span.token)
+        plan = replace(plan + plan.per_node.get(str(span.node), Change()), stage_timeouts=plan.stage_timeouts)
+        meeting = arrange(plan, self.patient.workspace, span.token)
         told_to_ranks = {
             "backend": plan.backend,
             "device": plan.device,
             "device_indexes": plan.device_indexes,
             "init_method": meeting.init_method,
             "extras": to_plain(plan.extras),
-            "store_prefix": span.token if span.launchers_store and plan.init_method == "env://" else "",
+            "store_prefix": span.token if plan.launchers_store and plan.init_method == "env://" else "",
         }
         call = Call(inside_file("rank.py"), "run", (told_to_ranks,))
         timeouts = self._timeouts(plan)
@@ -116,23 +117,25 @@ class TrialRunner:
                 "TORCHELASTIC_USE_AGENT_STORE": None,
             }
             env = {**meeting.env, **place}
-            workers[span.first_rank + local_rank] = self._patient.start(call, env, timeouts, plan.fresh)
+            workers[span.first_rank + local_rank] = self.patient.start(call, env, timeouts, plan.fresh)
 
     def _start_through_launcher(
         self, workers: dict[int, Worker], plan: Plan, span: Span, meeting: Meeting, call: Call, timeouts: Timeouts
     ) -> None:
-        workspace = self._patient.workspace
+        workspace = self.patient.workspace
         base = workspace.new_base()
         flags = {**meeting.launcher_args, "--nproc-per-node": str(len(plan.device_indexes))}
-        words = launcher_words(flags, plan.launcher, release(self._interpreter.packages.get("torch", "")))
+        if span.nnodes > 1:
+            flags.update({"--nnodes": str(span.nnodes), "--node-rank": str(span.node)})
+        words = launcher_words(flags, plan.launcher, release(self.interpreter.packages.get("torch", "")))
         module = "torch.distributed.launch" if plan.launcher == "launch" else "torch.distributed.run"
-        script = [AGENT, self._patient.request_file(base, call, timeouts)]
+        script = [AGENT, self.patient.request_file(base, call, timeouts)]
         launch = Call(inside_file("rank.py"), "launch", (module, [*words, *script]))
-        workers[LAUNCHER] = self._patient.start(launch, meeting.env, timeouts, plan.fresh)
+        workers[LAUNCHER] = self.patient.start(launch, meeting.env, timeouts, plan.fresh)
         workers.update({rank: Worker(workspace, f"{base}{rank}") for rank in range(len(plan.device_indexes))})
 
     def _timeouts(self, plan: Plan) -> Timeouts:
-        options = self._patient.options
+        options = self.patient.options
         timeouts = {stage: options.stage_timeout(stage, plan.device != "cpu") for stage in ("", "import", "store")}
         timeouts["start"] = max(START_TIMEOUT, timeouts["import"])
         timeouts.update({stage: min(short, timeouts[""]) for stage, short in plan.stage_timeouts.items()})
@@ -163,4 +166,4 @@ class TrialRunner:
 
     def _stop_if_late(self) -> None:
         if self._is_late():
-            raise OutOfTime
+            raise NotTried("the budget for trials ran out")

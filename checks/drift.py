@@ -1,0 +1,77 @@
+"""Nodes that differ from the rest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterator, Mapping, Sequence
+
+from ddpdoctor import Context, Facts, Finding, Problem, Remedy, Section, check, count, numbered, probe
+
+ABSENT = "not set"
+# Stores and collectives of different versions hang on each other.
+MUST_MATCH = ("torch", "NCCL")
+MOST_VALUES_QUOTED = 4
+
+
+@dataclass(frozen=True)
+class Difference:
+    what: str
+    nodes_by_value: Mapping[str, Sequence[int]]
+    """The majority's value comes first; in a tie, that of the lowest node."""
+
+    @property
+    def odd_nodes(self) -> list[int]:
+        return [node for nodes in list(self.nodes_by_value.values())[1:] for node in nodes]
+
+    def describe(self) -> str:
+        values = list(self.nodes_by_value.items())[:MOST_VALUES_QUOTED]
+        return f"{self.what}: " + "; ".join(f"{value} on {numbered('node', nodes)}" for value, nodes in values)
+
+
+@dataclass(frozen=True)
+class Drift(Section, id="drift", title="Alike", order=55):
+    nodes: int
+    differences: tuple[Difference, ...]
+
+    def summary(self) -> str:
+        if self.differences:
+            return f"the nodes differ in {', '.join(each.what for each in self.differences)}"
+        return f"{count(self.nodes, 'node')} with the same software and settings"
+
+
+def compare(values_by_node: Mapping[int, Mapping[str, str]]) -> Iterator[Difference]:
+    for what in dict.fromkeys(what for values in values_by_node.values() for what in values):
+        nodes_by_value: dict[str, list[int]] = {}
+        for node, values in sorted(values_by_node.items()):
+            nodes_by_value.setdefault(values.get(what, ABSENT), []).append(node)
+        if len(nodes_by_value) > 1:
+            yield Difference(what, dict(sorted(nodes_by_value.items(), key=lambda item: -len(item[1]))))
+
+
+@probe(Drift, scope="cluster")
+def probe_drift(context: Context) -> Drift:
+    # A node whose torch doesn't load would differ in everything, and has its own finding.
+    nodes = [node for node in context.cluster.nodes if "torch" in node.comparable]
+    return Drift(len(nodes), tuple(compare({node.rank: node.comparable for node in nodes})))
+
+
+NODE_DRIFT = Problem(
+    code="node-drift",
+    title="The nodes are not alike",
+    why="Different versions or settings can hang on each other, or quietly slow every node to the odd one's pace.",
+    remedies=[Remedy("make the odd nodes match the rest: the same environment or image, driver and variables.")],
+    stage="store",
+)
+
+
+@check("drift.majority", scope="cluster")
+def nodes_are_alike(facts: Facts) -> Iterator[Finding]:
+    """Each node has the versions and settings that most have."""
+    differences = facts[Drift].differences
+    if differences:
+        nodes = [node for each in differences for node in each.odd_nodes]
+        yield NODE_DRIFT.finding(
+            "error" if any(each.what in MUST_MATCH for each in differences) else "warning",
+            f"{numbered('Node', nodes)}: unlike the rest in {', '.join(each.what for each in differences)}.",
+            *(each.describe() for each in differences),
+        ).on(nodes)

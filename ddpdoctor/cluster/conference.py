@@ -1,0 +1,196 @@
+"""What the examining rank of a node does once it knows its own node: meet the others, and reach one verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import sys
+import threading
+import time
+from dataclasses import replace
+from typing import Callable, Iterator
+
+from ddpdoctor.cluster.hub import Hub
+from ddpdoctor.cluster.meeting import Dialler, relay
+from ddpdoctor.cluster.member import Member
+from ddpdoctor.cluster.merge import merge
+from ddpdoctor.cluster.messages import Done, Examine, Examined, Verdict, pack
+from ddpdoctor.cluster.roll import Arrival, RollCall
+from ddpdoctor.cluster.view import ANSWER_SECONDS, Cluster
+from ddpdoctor.cluster.wire import Switchboard, with_small_segments
+from ddpdoctor.examine.examination import Examination
+from ddpdoctor.model.report import Report
+from ddpdoctor.trial.rendezvous import LOOPBACK, listen
+
+SECONDS_TO_FIND_A_TWIN = 6.0
+PARTING_SECONDS = 2.0
+
+Deliver = Callable[[Report, str], None]
+"""Shows the report, given this process's role: first (node 0), other or cut-off."""
+
+
+class Conference:
+    def __init__(
+        self,
+        examination: Examination,
+        seats: Callable[[], tuple[int, ...]],
+        settle: Callable[[Report], Report],
+        deliver: Deliver,
+    ) -> None:
+        assert examination.job.place is not None
+        self._examination = examination
+        self._job, self._place = examination.job, examination.job.place
+        self._timeout = examination.patient.options.join_timeout
+        self._seats = seats
+        self._settle = settle
+        self._deliver = deliver
+        self._started = time.monotonic()
+        one_a_node = self._place.local_size == 1 and self._place.world_size == self._job.nnodes
+        self._roll = RollCall("node" if one_a_node else "rank", self._place.world_size)
+
+    def hold_on_this_node(self) -> Report:
+        """Waits for this node's own ranks only."""
+        wanted = self._place.local_size or 1
+        while len(self._seats()) < wanted and self._waited() < self._timeout:
+            self._examination.progress(f"Waiting for {wanted - len(self._seats())} more of this node's ranks")
+            time.sleep(0.005)
+        first, seats = self._place.rank - self._place.local_rank, self._seats()
+        missing = (
+            tuple(rank for rank in range(first, first + wanted) if rank not in seats) if len(seats) < wanted else ()
+        )
+        here = Arrival(self._job.node_rank or 0, socket.gethostname(), seats, self._place.world_size)
+        roll = replace(self._roll, seat_name="rank", arrivals=(here,), missing=missing)
+        report = self._settle(self._alone(roll, label_nodes=False) if missing else self._examination.report())
+        self._deliver(report, "first" if self._place.rank == 0 else "cut-off" if missing else "other")
+        return report
+
+    def hold(self) -> Report:
+        with contextlib.ExitStack() as stack:
+            board = stack.enter_context(Switchboard())
+            member = stack.enter_context(contextlib.closing(Member(self._examination, board, self._seats)))
+            if self._job.launcher_serves_store and self._examination.patient.import_torch().ending != "returned":
+                return self._cut_off("silent")
+            if self._place.rank == 0:
+                report = self._try_to_lead(member, board, stack)
+                if report is not None:
+                    return report
+            host, port = self._job.master_addr or LOOPBACK, self._job.master_port
+            if self._job.launcher_serves_store:
+                relayed = relay(self._examination.patient, self._job, "for_another_node")
+                host, port = LOOPBACK, stack.enter_context(relayed)()
+            return self._follow(member, board, host, port) if port else self._cut_off("timed-out")
+
+    def _try_to_lead(self, member: Member, own_board: Switchboard, stack: contextlib.ExitStack) -> Report | None:
+        """None if another doctor already leads at the master's address: then this one is a twin, or has no rank."""
+        stack.enter_context(_room_for(self._place.world_size))
+        board = stack.enter_context(Switchboard())
+        hub = Hub(board, self._roll.seat_name, self._roll.expected, self._examination.progress)
+        dialler = None
+        if self._job.launcher_serves_store:
+            listener = socket.create_server((LOOPBACK, 0), backlog=4096)
+            stack.enter_context(relay(self._examination.patient, self._job, "for_node_zero", listener.getsockname()[1]))
+        else:
+            dialler = Dialler(self._job.master_addr or LOOPBACK, self._job.master_port or 0)
+            stack.callback(dialler.close)
+            try:
+                listener = with_small_segments(listen(self._job.master_port or 0))
+            except OSError:
+                dialler.wait(min(SECONDS_TO_FIND_A_TWIN, self._timeout))
+                return None if dialler.reached else self._cut_off("port-taken")
+        board.listen(listener, pack(hub.greeting))
+
+        def another_leads() -> bool:
+            return bool(dialler and dialler.reached and dialler.reached[1] != hub.greeting)
+
+        mine, hubs = socket.socketpair()
+        board.attach(hubs)
+        own_line = own_board.attach(mine)
+        serving = threading.Thread(target=member.serve, args=(own_line, hub.greeting.token, len), daemon=True)
+        serving.start()
+        stack.callback(serving.join)
+        stack.callback(own_board.drop, own_line)
+        hub.call_the_roll(self._timeout, give_way=another_leads)
+        if dialler:
+            dialler.close()
+        if another_leads():
+            own_board.drop(own_line)
+            serving.join()
+            return None
+        return self._lead(hub)
+
+    def _lead(self, hub: Hub) -> Report:
+        examination = self._examination
+        examined = hub.ask({attendee: Examine(attendee.node) for attendee in hub.attendees}, Examined, ANSWER_SECONDS)
+        nodes = [(each.node, examined[each].report) for each in hub.attendees[1:] if each in examined]
+        rounds = []
+        if len({attendee.node for attendee in examined}) == len(examined) > 1:
+            cluster = Cluster(examination.round.runner, hub, examined, examination.jobs_plan())
+            rounds.append(examination.run_round("cluster", cluster=cluster))
+        rounds.insert(0, examination.run_round("roll-call", hub.roll))
+        spans_nodes = len(hub.attendees) > 1 or not hub.roll.is_orderly
+        report = self._settle(merge([(0, examination.report()), *nodes], rounds, examination.catalog, spans_nodes))
+        others = hub.attendees[1:]
+        hub.tell(
+            others,
+            Verdict(
+                replace(report, facts={}, trials=tuple(replace(each, ranks=each.ranks[:2]) for each in report.trials))
+            ),
+        )
+        try:
+            self._deliver(report, "first")
+        finally:
+            hub.ask(dict.fromkeys(others), Done, ANSWER_SECONDS)
+            hub.ask(dict.fromkeys(others, Done()), Done, PARTING_SECONDS)  # Each answers by hanging up.
+        return report
+
+    def _follow(self, member: Member, board: Switchboard, host: str, port: int) -> Report:
+        self._examination.progress(f"Waiting for node 0 at {self._job.master_addr}:{self._job.master_port}")
+        while True:
+            with contextlib.closing(Dialler(host, port)) as dialler:
+                dialler.wait(self._timeout - self._waited())
+                if dialler.reached is None:
+                    return self._cut_off(dialler.failure)
+                line = board.attach(dialler.reached[0])
+                try:
+                    report = member.serve(line, dialler.reached[1].token, self._examination.progress)
+                    if report is not None:
+                        report = replace(report, facts=self._examination.report().facts)
+                        self._deliver(report, "other")
+                        member.wait_for_the_others(line)
+                        return report
+                finally:
+                    board.drop(line)
+            if member.was_asked or self._waited() > self._timeout:
+                return self._cut_off(None, lost=(0,))
+
+    def _cut_off(self, reason: str | None, lost: tuple[int, ...] = ()) -> Report:
+        report = self._settle(self._alone(replace(self._roll, cut_off=reason, lost=lost), label_nodes=True))
+        self._deliver(report, "first" if self._place.rank == 0 and self._job.node_rank == 0 else "cut-off")
+        return report
+
+    def _alone(self, roll: RollCall, label_nodes: bool) -> Report:
+        examination = self._examination
+        judged = examination.run_round("roll-call", replace(roll, waited=round(self._waited(), 1)))
+        return merge([(self._job.node_rank or 0, examination.report())], [judged], examination.catalog, label_nodes)
+
+    def _waited(self) -> float:
+        return time.monotonic() - self._started
+
+
+@contextlib.contextmanager
+def _room_for(connections: int) -> Iterator[None]:
+    """Node 0 holds a connection to every node, which can be more than the usual 1,024 open files."""
+    if sys.platform == "win32":
+        yield
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * connections + 256
+    with contextlib.suppress(ValueError, OSError):
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

@@ -1,0 +1,95 @@
+"""Dialling another node's ephemeral port, with a small message and then a large one."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import ipaddress
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Sequence
+
+from ddpdoctor.cluster.messages import Dial
+from ddpdoctor.trial.rendezvous import listen
+
+DIAL_SECONDS = 4.0
+LARGE_BYTES = 256 * 1024
+NAME_BYTES = 64
+MOST_DIALS = 64
+ERRORS = {"refused": (errno.ECONNREFUSED, 10061), "not-permitted": (errno.EACCES, errno.EPERM, 10013)}
+
+
+def name_of(token: str, node: int) -> bytes:
+    """A loopback or bridge address leads to a listener on the dialler's own machine, so each has to name itself."""
+    return f"{token}/{node}".encode()[:NAME_BYTES].ljust(NAME_BYTES)
+
+
+class Echo:
+    def __init__(self) -> None:
+        self.name = b""
+        self._listener = listen(0)
+        self._listener.settimeout(0.2)
+        self.port: int = self._listener.getsockname()[1]
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        self._listener.close()
+
+    def _serve(self) -> None:
+        while not self._closed:
+            with contextlib.suppress(OSError):
+                threading.Thread(target=self._answer, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _answer(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            connection.settimeout(2 * DIAL_SECONDS)
+            if _read(connection, NAME_BYTES) == self.name:
+                connection.sendall(self.name)
+                connection.sendall(_read(connection, LARGE_BYTES))
+
+
+def dial_all(dials: Sequence[Dial], token: str) -> tuple[Dial, ...]:
+    with ThreadPoolExecutor(MOST_DIALS) as pool:
+        return tuple(pool.map(lambda dial: replace(dial, result=_dial(dial, token)), dials[:MOST_DIALS]))
+
+
+def _dial(dial: Dial, token: str) -> str:
+    try:
+        ipaddress.ip_address(dial.address.partition("%")[0])
+        connection = socket.create_connection((dial.address, dial.port), DIAL_SECONDS)
+    except (ValueError, OverflowError):
+        return "unreachable"
+    except OSError as error:
+        return classify(error)
+    name, failure = name_of(token, dial.target), "stranger"
+    with connection, contextlib.suppress(OSError):
+        connection.sendall(name)
+        if _read(connection, NAME_BYTES) == name:
+            failure = "large-lost"
+            connection.sendall(bytes(LARGE_BYTES))
+            if len(_read(connection, LARGE_BYTES)) == LARGE_BYTES:
+                return "ok"
+    return failure
+
+
+def classify(error: OSError) -> str:
+    if isinstance(error, (socket.timeout, TimeoutError)):
+        return "timed-out"
+    if isinstance(error, socket.gaierror):
+        return "unresolved"
+    return next((name for name, numbers in ERRORS.items() if error.errno in numbers), "unreachable")
+
+
+def _read(connection: socket.socket, size: int) -> bytes:
+    received = bytearray()
+    while len(received) < size and (chunk := connection.recv(size - len(received))):
+        received += chunk
+    return bytes(received)

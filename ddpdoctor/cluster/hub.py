@@ -1,0 +1,149 @@
+"""Node 0's side: the roll call, then questions to the nodes that came."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from dataclasses import dataclass, replace
+from typing import Callable, Iterable, Mapping, TypeVar
+
+from ddpdoctor.cluster.messages import PROTOCOL, Greeting, Hello, Status, pack, unpack
+from ddpdoctor.cluster.roll import Arrival, RollCall
+from ddpdoctor.cluster.wire import Line, Switchboard, encode
+from ddpdoctor.model.words import numbered
+
+STATUS_SECONDS = 1.0
+TICK_SECONDS = 0.05
+
+Answer = TypeVar("Answer")
+
+
+@dataclass(eq=False)
+class Attendee:
+    line: Line
+    hello: Hello
+    node: int = 0
+
+
+class Hub:
+    def __init__(self, board: Switchboard, seat_name: str, expected: int, progress: Callable[[str], None]) -> None:
+        self.board = board
+        self.greeting = Greeting(PROTOCOL, os.urandom(8).hex())
+        self.attendees: list[Attendee] = []
+        self.lost: set[int] = set()
+        self.progress = progress
+        self._roll = RollCall(seat_name, expected)
+        self._one_question = threading.Lock()
+
+    @property
+    def roll(self) -> RollCall:
+        return replace(self._roll, lost=tuple(sorted(self.lost)))
+
+    def call_the_roll(self, timeout: float, give_way: Callable[[], bool] = bool) -> None:
+        """Ends when as many have come as are expected, at the timeout, or once `give_way()`."""
+        started = next_status = time.monotonic()
+        hellos: dict[Line, Hello] = {}
+        claims = 0
+        while claims < self._roll.expected and time.monotonic() < started + timeout and not give_way():
+            line, plain = self.board.receive(TICK_SECONDS)
+            if line is not None:
+                hello = unpack(plain)
+                claims -= _claims(hellos.pop(line, None))
+                if isinstance(hello, Hello) and _is_sound(hello):
+                    hellos[line] = hello
+                    claims += _claims(hello)
+                else:
+                    self.board.drop(line)  # A stray, or a node that left and may come again.
+            if time.monotonic() > next_status:
+                next_status = time.monotonic() + STATUS_SECONDS
+                self._seat(hellos, 0)
+                self.announce(self._who_is_here())
+        self.board.stop_listening()
+        self._seat(hellos, time.monotonic() - started)
+
+    def announce(self, text: str) -> None:
+        self.progress(text)
+        self.tell(self.attendees, Status(text))
+
+    def tell(self, attendees: Iterable[Attendee], message: object) -> None:
+        encoded = encode(pack(message))
+        for attendee in attendees:
+            self.board.send(attendee.line, encoded)
+
+    def ask(
+        self,
+        questions: Mapping[Attendee, object],
+        kind: type[Answer],
+        timeout: float,
+        on_news: Callable[[Mapping[Attendee, Answer]], None] = len,  # type: ignore[assignment]
+    ) -> dict[Attendee, Answer]:
+        """A node that hangs up, stays silent or answers nonsense is lost, and has no entry."""
+        with self._one_question:
+            waiting = {attendee.line: attendee for attendee in questions}
+            for attendee, question in questions.items():
+                if question is not None:
+                    self.board.send(attendee.line, pack(question))
+            answers: dict[Attendee, Answer] = {}
+            waiting = {line: each for line, each in waiting.items() if line.open or each.node not in self.lost}
+            by_line = {attendee.line: attendee for attendee in self.attendees}
+            deadline = time.monotonic() + timeout
+            while waiting and time.monotonic() < deadline:
+                line, plain = self.board.receive(TICK_SECONDS)
+                answer = unpack(plain)
+                if line in waiting and isinstance(answer, kind):
+                    answers[waiting.pop(line)] = answer
+                elif line in by_line and answer is None:
+                    self._lose(by_line[line])
+                    waiting.pop(line, None)
+                on_news(answers)
+            for attendee in waiting.values():
+                self._lose(attendee)
+            return answers
+
+    def _lose(self, attendee: Attendee) -> None:
+        self.lost.add(attendee.node)
+        self.board.drop(attendee.line)
+
+    def _seat(self, hellos: Mapping[Line, Hello], waited: float) -> None:
+        taken = {seat for hello in hellos.values() for seat in hello.seats}
+        free = (seat for seat in range(self._roll.expected + len(hellos)) if seat not in taken)
+        seated = [Attendee(line, replace(hello, seats=hello.seats or (next(free),))) for line, hello in hellos.items()]
+        self.attendees = sorted(seated, key=lambda attendee: min(attendee.hello.seats))
+        for position, attendee in enumerate(self.attendees):
+            told = attendee.hello.seats[0] if self._roll.seat_name == "node" else attendee.hello.node
+            attendee.node = position if told is None else told
+        arrivals = [
+            Arrival(each.node, each.hello.hostname, each.hello.seats, each.hello.expected) for each in self.attendees
+        ]
+        present = {seat for arrival in arrivals for seat in arrival.seats}
+        missing = tuple(seat for seat in range(self._roll.expected) if seat not in present)
+        self._roll = replace(
+            self._roll,
+            waited=round(waited, 1),
+            arrivals=tuple(arrivals),
+            missing=missing,
+            nodes_of_missing=missing if self._roll.seat_name == "node" else self._nodes_of(missing),
+        )
+
+    def _nodes_of(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+        """If the nodes that came hold equal blocks of ranks, so presumably do the others."""
+        per_node = max((len(each.hello.seats) for each in self.attendees), default=1)
+        in_blocks = all(seat // per_node == each.hello.node for each in self.attendees for seat in each.hello.seats)
+        return tuple(sorted({rank // per_node for rank in ranks})) if in_blocks else ()
+
+    def _who_is_here(self) -> str:
+        roll = self._roll
+        here = f"{roll.expected - len(roll.missing)} of {roll.expected} here"
+        return f"Roll call: {here}" + (
+            f", waiting for {numbered(roll.seat_name, roll.missing)}" if roll.missing else ""
+        )
+
+
+def _claims(hello: Hello | None) -> int:
+    return 0 if hello is None else len(hello.seats) or 1
+
+
+def _is_sound(hello: Hello) -> bool:
+    in_range = all(0 <= seat < hello.expected for seat in hello.seats) and 0 <= (hello.node or 0) < hello.expected
+    return hello.protocol == PROTOCOL and in_range and len(hello.hostname) <= 255

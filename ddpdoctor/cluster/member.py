@@ -1,0 +1,149 @@
+"""Every node's side, node 0's too: it answers what node 0 asks."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import ipaddress
+import os
+import socket
+import threading
+from dataclasses import replace
+from typing import Callable
+
+from ddpdoctor.cluster.echo import Echo, dial_all, name_of
+from ddpdoctor.cluster.messages import (
+    PROTOCOL,
+    CallOff,
+    Dials,
+    Done,
+    Examine,
+    Examined,
+    FindPort,
+    Hello,
+    Status,
+    Tried,
+    Try,
+    Verdict,
+    may_be_asked,
+    pack,
+    unpack,
+)
+from ddpdoctor.cluster.wire import Line, Switchboard
+from ddpdoctor.examine.examination import Examination
+from ddpdoctor.model.job import NO_LAUNCHER
+from ddpdoctor.model.report import Report
+from ddpdoctor.model.trial import Plan, Rank
+from ddpdoctor.process.workspace import Closed
+from ddpdoctor.trial.rendezvous import free_port
+from ddpdoctor.trial.runner import Span
+
+TICK_SECONDS = 0.02
+RELEASE_SECONDS = 60.0
+MOST_TEXT = 4000
+
+
+class Member:
+    def __init__(self, examination: Examination, board: Switchboard, seats: Callable[[], tuple[int, ...]]) -> None:
+        self.node = examination.job.node_rank or 0
+        self.was_asked = False
+        """Node 0 has ended its roll call with this node in it."""
+        self._examination = examination
+        self._board = board
+        self._seats = seats
+        self._echo = Echo()
+        self._called_off: set[str] = set()
+
+    def close(self) -> None:
+        self._echo.close()
+
+    def serve(self, line: Line, token: str, progress: Callable[[str], None]) -> Report | None:
+        """Returns the job's report, or None if node 0 goes away first."""
+        told = None
+        while True:
+            if not self.was_asked and told != (hello := self._hello()):
+                told = hello
+                self._board.send(line, pack(hello))
+            source, plain = self._board.receive(TICK_SECONDS)
+            if source is not line:
+                continue
+            message = unpack(plain)
+            if message is None or isinstance(message, Verdict):
+                return message.report if message else None
+            if isinstance(message, Status):
+                progress(message.text)
+            elif isinstance(message, CallOff):
+                self._called_off.add(message.token)
+            elif isinstance(message, Examine):
+                self.node, self.was_asked = message.node, True
+                self._echo.name = name_of(token, message.node)
+                self._board.send(line, pack(self._examined()))
+            else:
+                threading.Thread(target=self._answer, args=(line, message, token), daemon=True).start()
+
+    def wait_for_the_others(self, line: Line) -> None:
+        self._board.send(line, pack(Done()))
+        while line.open:
+            source, plain = self._board.receive(RELEASE_SECONDS)
+            if source is None or isinstance(unpack(plain), Done):
+                return
+
+    def _hello(self) -> Hello:
+        place = self._examination.job.place
+        assert place is not None
+        # Only processes that see the same GPUs can collide on one.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        machine = hashlib.sha256(os.fsencode(f"{socket.gethostname()}/{visible}")).hexdigest()[:16]
+        return Hello(
+            PROTOCOL, self._seats(), place.world_size, place.node, socket.gethostname(), machine, self._echo.port
+        )
+
+    def _examined(self) -> Examined:
+        trial, report = self._examination.round.trial, self._examination.report()
+        ranks = trial.world_size if trial and trial.passed else 0
+        trials = tuple(replace(each, ranks=tuple(map(_shortened, each.ranks[:2]))) for each in report.trials)
+        return Examined(replace(report, trials=trials), self._examination.comparable(), ranks)
+
+    def _answer(self, line: Line, message: object, token: str) -> None:
+        with contextlib.suppress(Closed):
+            if isinstance(message, Dials):
+                self._board.send(line, pack(Dials(dial_all(message.dials, token))))
+            elif isinstance(message, FindPort):
+                self._board.send(line, pack(FindPort(free_port())))
+            elif isinstance(message, Try):
+                self._board.send(line, pack(Tried(tuple(map(_shortened, self._try(message))))))
+
+    def _try(self, asked: Try) -> list[Rank]:
+        plan = self._plan_for(asked)
+        if plan is None:
+            return [Rank(asked.first_rank, "import", "raised", "this node refuses the trial that it was asked for")]
+        span = Span(asked.token, asked.world_size, asked.first_rank, self.node, asked.nnodes)
+        return self._examination.round.runner.run_share(plan, span, lambda: asked.token in self._called_off)
+
+    def _plan_for(self, asked: Try) -> Plan | None:
+        """Built from this node's own job. Node 0 adds only settings from a short list."""
+        plan = self._examination.jobs_plan()
+        if plan is None or not may_be_asked(asked.change) or not asked.token.replace("-", "").isalnum():
+            return None
+        plan = replace(
+            plan + asked.change, stage_timeouts={stage: max(1, each) for stage, each in asked.stage_timeouts.items()}
+        )
+        if plan.device != "cpu" and asked.device_offset > 0:
+            plan = replace(plan, device_indexes=(asked.device_offset,))
+        if asked.master_addr is None or plan.launchers_store:
+            return plan
+        try:
+            master = {
+                "MASTER_ADDR": str(ipaddress.ip_address(asked.master_addr)),
+                "MASTER_PORT": str(asked.master_port),
+            }
+        except ValueError:
+            return None
+        return replace(plan, init_method="env://", launcher=NO_LAUNCHER, env={**plan.env, **master})
+
+
+def _shortened(rank: Rank) -> Rank:
+    """A rank's output stays here, so its end goes along with the error."""
+    last_words = "\n".join(rank.output.strip().splitlines()[-3:]) if rank.outcome in ("hung", "crashed") else ""
+    error = "\n".join(filter(None, (rank.error, last_words)))
+    return replace(rank, error=error[:MOST_TEXT], stack=rank.stack[-MOST_TEXT:])

@@ -1,0 +1,143 @@
+"""What doctors say to each other. A message is checked against its class before anything reads it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, Mapping, Optional, Tuple
+
+from ddpdoctor.model.plain import ShapeError, from_plain, to_plain
+from ddpdoctor.model.remedy import Change
+from ddpdoctor.model.report import Report
+from ddpdoctor.model.trial import Rank
+
+PROTOCOL = 1
+# All that another node may ask a trial here to change.
+SETTABLE = re.compile(
+    r"(?:GLOO|NCCL)_SOCKET_IFNAME|NCCL_(?:P2P|SHM|IB)_DISABLE|NCCL_NVLS_ENABLE|USE_LIBUV"
+    r"|--rdzv-conf|--local-addr|--master-port"
+)
+PLAIN_VALUE = re.compile(r"[\w.:,=^%() *-]{0,200}")
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """Node 0 speaks first, so that no doctor sends anything to a program that only happens to have the port."""
+
+    protocol: int
+    token: str
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Sent again whenever more of the node's ranks have come."""
+
+    protocol: int
+    seats: Tuple[int, ...]
+    """The ranks that this node speaks for. Empty if any free one will do."""
+    expected: int
+    node: Optional[int]
+    hostname: str
+    machine: str
+    echo_port: int
+
+
+@dataclass(frozen=True)
+class Status:
+    text: str
+
+
+@dataclass(frozen=True)
+class Examine:
+    node: int
+
+
+@dataclass(frozen=True)
+class Examined:
+    report: Report
+    comparable: Mapping[str, str]
+    ranks: int
+    """How many ranks this node brings to a trial; 0 if its own trial did not pass."""
+
+
+@dataclass(frozen=True)
+class Dial:
+    source: int
+    target: int
+    address: str
+    port: int = 0
+    result: str = ""
+    """ok, refused, timed-out, unreachable, not-permitted, stranger or large-lost."""
+
+
+@dataclass(frozen=True)
+class Dials:
+    dials: Tuple[Dial, ...]
+
+
+@dataclass(frozen=True)
+class FindPort:
+    port: int = 0
+
+
+@dataclass(frozen=True)
+class Try:
+    token: str
+    change: Change
+    world_size: int
+    first_rank: int
+    nnodes: int
+    device_offset: int = 0
+    stage_timeouts: Mapping[str, float] = field(default_factory=dict)
+    master_addr: Optional[str] = None
+    master_port: Optional[int] = None
+    """With an address, these replace the job's own way of meeting, for a trial among some of the nodes."""
+
+
+@dataclass(frozen=True)
+class CallOff:
+    token: str
+
+
+@dataclass(frozen=True)
+class Tried:
+    ranks: Tuple[Rank, ...]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    report: Report
+
+
+@dataclass(frozen=True)
+class Done:
+    """From a node, that it has shown the report. From node 0, that all have, so that any may now exit."""
+
+
+KINDS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (Greeting, Hello, Status, Examine, Examined, Dials, FindPort, Try, CallOff, Tried, Verdict, Done)
+}
+
+
+def pack(message: object) -> dict[str, Any]:
+    return {"ddpdoctor": type(message).__name__, **to_plain(message)}
+
+
+def unpack(plain: dict[str, Any] | None) -> object:
+    """None for anything that is not a well-formed message."""
+    try:
+        return from_plain(KINDS[plain["ddpdoctor"]], plain) if plain else None
+    except (KeyError, TypeError, ShapeError, RecursionError):
+        return None
+
+
+def may_be_asked(change: Change) -> bool:
+    settings = {**change.env, **change.launcher_args}
+    return (
+        all(SETTABLE.fullmatch(name) and PLAIN_VALUE.fullmatch(value or "") for name, value in settings.items())
+        and "store_type" not in (change.launcher_args.get("--rdzv-conf") or "")
+        and change.backend in (None, "gloo", "nccl")
+        and not (change.init_method or change.launcher or change.nproc_per_node)
+        and all(map(may_be_asked, change.per_node.values()))
+    )

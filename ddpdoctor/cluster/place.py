@@ -1,0 +1,131 @@
+"""Where this process stands in a job, by the variables of whatever started it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Mapping
+
+from ddpdoctor.errors import UsageError
+from ddpdoctor.model.job import STATIC_PORT, Job, Place, port_number, whole_number
+
+Variables = Mapping[str, str]
+SLURM_PORTS = range(15000, 29000)
+"""A step takes one by its number, so that jobs on one node don't collide."""
+FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
+
+
+def placed(job: Job, variables: Variables) -> Job:
+    """The job with this process's place in it. The innermost launcher counts: torchrun often runs under srun."""
+    for read in (_torchrun, _kubeflow, _plain_variables, _open_mpi, _slurm):
+        found = read(job, variables)
+        if found:
+            return found
+    return job
+
+
+def is_this_machine(host: str | None) -> bool:
+    return host is None or host == "localhost" or host == "::1" or host.startswith("127.")
+
+
+def as_rank(job: Job, source: str, rank: int, world_size: int, local_rank: int | None, local_size: int | None) -> Job:
+    """For ranks that were told little: what is missing follows from whether the master is a loopback address."""
+    if is_this_machine(job.master_addr) and local_rank in (None, rank):
+        return _at(job, Place(source, rank, world_size, rank, world_size, node=0), 1, world_size)
+    if local_rank is None:
+        return _at(job, Place(source, rank, world_size, 0, 1, node=rank), world_size, 1)
+    nnodes = -(-world_size // local_size) if local_size else min(2, world_size)
+    return _at(job, Place(source, rank, world_size, local_rank, local_size), nnodes, local_size)
+
+
+def _at(job: Job, place: Place, nnodes: int, ranks_here: int | None) -> Job:
+    first_rank = place.rank - place.local_rank
+    node_rank = place.node if place.node is not None else first_rank // (place.local_size or first_rank or 1)
+    nproc = job.nproc_per_node or ranks_here
+    return replace(job, place=place, nnodes=nnodes, node_rank=node_rank, nproc_per_node=nproc)
+
+
+def _numbers(variables: Variables, *names: str) -> list[int] | None:
+    numbers = [whole_number(variables.get(name)) for name in names]
+    return None if any(number is None or number < 0 for number in numbers) else [number or 0 for number in numbers]
+
+
+def _torchrun(job: Job, variables: Variables) -> Job | None:
+    numbers = _numbers(
+        variables, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"
+    )
+    if numbers is None or "TORCHELASTIC_RUN_ID" not in variables:
+        return None
+    rank, world_size, local_rank, local_size, node, nnodes = numbers
+    job = replace(
+        job,
+        master_addr=job.master_addr or variables.get("MASTER_ADDR"),
+        master_port=job.master_port or port_number(variables.get("MASTER_PORT", "")),
+    )
+    serves = variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    place = Place("torchrun", rank, world_size, local_rank, local_size, node)
+    return _at(replace(job, launcher_serves_store=serves), place, nnodes, local_size)
+
+
+def _kubeflow(job: Job, variables: Variables) -> Job | None:
+    """It starts one process a pod, and describes the job in torchrun's PET_ variables."""
+    numbers = _numbers(variables, "PET_NODE_RANK", "PET_NNODES")
+    if numbers is None or "LOCAL_RANK" in variables or numbers[0] >= numbers[1]:
+        return None
+    job = replace(
+        job,
+        master_addr=job.master_addr or variables.get("PET_MASTER_ADDR"),
+        master_port=job.master_port or port_number(variables.get("PET_MASTER_PORT", "")),
+    )
+    place = Place("kubeflow", numbers[0], numbers[1], 0, 1, node=numbers[0])
+    return _at(job, place, numbers[1], whole_number(variables.get("PET_NPROC_PER_NODE")))
+
+
+def _plain_variables(job: Job, variables: Variables) -> Job | None:
+    numbers = _numbers(variables, "RANK", "WORLD_SIZE")
+    meets = (job.master_addr and job.master_port) or (job.init_method or "").startswith("file://")
+    if numbers is None or not meets or numbers[0] >= numbers[1]:
+        return None
+    local_rank, local_size = (_numbers(variables, name) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    here = local_rank[0] if local_rank else None, local_size[0] if local_size else None
+    return as_rank(job, "variables", numbers[0], numbers[1], *here)
+
+
+def _open_mpi(job: Job, variables: Variables) -> Job | None:
+    numbers = _numbers(variables, *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
+    if numbers is None:
+        return None
+    rank, world_size, local_rank, local_size = numbers
+    if local_size < world_size and not job.master_addr:
+        raise UsageError("Open MPI doesn't say where rank 0 is: add --master-addr HOST, or export MASTER_ADDR")
+    job = replace(job, master_port=job.master_port or STATIC_PORT)
+    place = Place("mpi", rank, world_size, local_rank, local_size)
+    return _at(job, place, -(-world_size // local_size), local_size if local_size > 1 else None)
+
+
+def _slurm(job: Job, variables: Variables) -> Job | None:
+    """Only a task of `srun` counts: a batch script and an interactive shell have most of these variables too."""
+    names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID", "STEP_NUM_NODES", "JOB_ID", "STEP_ID")
+    numbers = _numbers(variables, *(f"SLURM_{name}" for name in names))
+    if numbers is None or numbers[-1] >= FIRST_SPECIAL_SLURM_STEP or "SLURM_PTY_PORT" in variables:
+        return None
+    rank, tasks, local_rank, node, nnodes, job_id, step = numbers
+    local_size = slurm_task_counts(variables.get("SLURM_STEP_TASKS_PER_NODE", "")).get(node)
+    first_host = first_slurm_host(variables.get("SLURM_STEP_NODELIST", "")) if nnodes > 1 else None
+    port = job.master_port or SLURM_PORTS[(job_id * 16 + step) % len(SLURM_PORTS)]
+    job = replace(job, master_addr=job.master_addr or first_host, master_port=port)
+    # With a GPU bound to each task, this one can't see the others' GPUs.
+    sees_all = not any(name in variables for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"))
+    ranks_here = local_size if (local_size or 0) > 1 and sees_all else None
+    return _at(job, Place("slurm", rank, tasks, local_rank, local_size, node), nnodes, ranks_here)
+
+
+def slurm_task_counts(text: str) -> dict[int, int]:
+    """By node, from the form `2(x3),1`."""
+    parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return dict(enumerate(int(tasks) for tasks, times in parts for _ in range(int(times or 1))))
+
+
+def first_slurm_host(nodelist: str) -> str | None:
+    """`gpu01` of `gpu[01-04,07],cpu1`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodelist).partition(",")[0] or None

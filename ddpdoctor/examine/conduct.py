@@ -1,0 +1,94 @@
+"""An examination from start to finish, for one process: alone, as one node of several, or as one rank of a node."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import TYPE_CHECKING, Callable, ContextManager
+
+from ddpdoctor.model.job import Job
+from ddpdoctor.model.options import Options
+
+if TYPE_CHECKING:
+    from ddpdoctor.examine.examination import Examination
+    from ddpdoctor.model.report import Report
+
+Progress = Callable[[str], None]
+Deliver = Callable[["Report", str], None]
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+
+def conduct(
+    job: Job,
+    options: Options,
+    deliver: Deliver,
+    progress: ContextManager[Progress] | None = None,
+    settle: Callable[[Report], Report] = lambda report: report,
+    on_examined: Callable[[Examination], None] | None = None,
+) -> Report:
+    """Every process of a job gets the same report, and none gets it before all have shown theirs.
+
+    `deliver(report, role)` shows it, once on each node. The role is first, other or cut-off.
+    `settle` has the last word on the report, before anyone sees it.
+    """
+    place, folder = job.place, None
+    if place and place.world_size > 1 and place.local_size != 1:
+        from ddpdoctor.cluster.neighbours import shared_folder, wait_for_report
+
+        folder = shared_folder(job)
+        if place.local_rank != 0:
+            report = wait_for_report(folder, place.rank, options.join_timeout)
+            if report is not None:
+                return report
+            # The rank that should have examined is missing, which a roll call of one will say.
+            folder, options = None, replace(options, passive=True, import_torch=False, join_timeout=0)
+
+    from ddpdoctor.process.patient import Patient
+    from ddpdoctor.process.workspace import Workspace
+
+    with Workspace() as workspace, contextlib.ExitStack() as showing_progress:
+        # torch's import is nearly the whole cost, so it starts before the rest of the doctor is loaded.
+        patient = Patient(workspace, job.python, options)
+        from ddpdoctor.cluster.neighbours import FirstRank
+        from ddpdoctor.examine.examination import Examination
+
+        first = FirstRank(folder, place.rank, workspace) if place and folder else None
+        examination = Examination(job, patient, showing_progress.enter_context(progress) if progress else _ignore)
+
+        def show(report: Report, role: str) -> None:
+            showing_progress.close()
+            try:
+                deliver(report, role)
+            finally:
+                if first:
+                    first.publish(report)
+
+        try:
+            report = examination.run()
+            if on_examined:
+                on_examined(examination)
+            if place is None or place.world_size == 1:
+                report = settle(report)
+                show(report, "first")
+                return report
+            from ddpdoctor.cluster.conference import Conference
+
+            has_a_rank = job.node_rank is not None
+            seats = first.seats if first else lambda: (place.rank,) * has_a_rank
+            conference = Conference(examination, seats, settle, show)
+            # Reaching a launcher's store takes torch.
+            return conference.hold() if job.nnodes > 1 and options.import_torch else conference.hold_on_this_node()
+        except KeyboardInterrupt:
+            known = examination.report()
+            raise Interrupted(replace(known, verdict="incomplete") if known.ok else known) from None
+        finally:
+            if first:
+                first.release()
+
+
+def _ignore(activity: str) -> None:
+    pass
