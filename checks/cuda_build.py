@@ -2,11 +2,79 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass, replace
+from typing import Iterable, Iterator
 
-from ddpdoctor import Case, Problem, Remedy, Signature
+from ddpdoctor import (
+    Case,
+    Context,
+    Facts,
+    Finding,
+    Interpreter,
+    Problem,
+    Remedy,
+    Section,
+    Signature,
+    Unavailable,
+    check,
+    probe,
+    release,
+)
 
-from .advice.install import install_cuda_build, install_fitting_build
+from .advice.install import install_cuda_build, install_fitting_build, is_for_other_gpus, machine_of
+from .devices import Devices
+from .gpus import Gpus
+from .host import Host
+from .placement import leaving_out, no_gpu_training
+from .torch_build import TorchBuild
+
+ARCHITECTURE = re.compile(r"(sm|compute)_(\d+)(\d)([af]?)")
+JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
+FIRST_CUDA_SHARED_WITH_JETSONS = (13, 2)
+
+
+@dataclass(frozen=True)
+class Toolkit(Section, id="toolkit"):
+    nvcc: str
+    version: str
+
+
+@probe(Toolkit)
+def probe_toolkit(context: Context) -> Toolkit:
+    """Looks where torch.utils.cpp_extension does."""
+    if "deepspeed" not in context.facts[Interpreter].packages:
+        raise Unavailable("DeepSpeed, which compiles its kernels, is not installed")
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = os.path.join(home, "bin", "nvcc") if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    try:
+        said = subprocess.run([nvcc, "--version"], capture_output=True, stdin=subprocess.DEVNULL, timeout=5).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unavailable(f"{nvcc} doesn't run") from error
+    version = re.search(rb"release (\d+\.\d+)", said)
+    if version is None:
+        raise Unavailable(f"{nvcc} names no version")
+    return Toolkit(nvcc, version[1].decode())
+
+
+def kernels_for(capability: tuple[int, ...], arch_list: Iterable[str], cuda: tuple[int, ...] = ()) -> set[str]:
+    """The kinds of code that run on such a GPU: "sm", which is compiled, and "compute", which the driver compiles."""
+    kinds = set()
+    for entry in filter(None, map(ARCHITECTURE.fullmatch, arch_list)):
+        kind, built, suffix = entry[1], (int(entry[2]), int(entry[3])), entry[4]
+        is_apart = (
+            kind == "sm" and cuda < FIRST_CUDA_SHARED_WITH_JETSONS and (capability in JETSONS or built in JETSONS)
+        )
+        if suffix == "a" or is_apart:
+            runs = capability == built
+        else:
+            runs = capability >= built and (capability[0] == built[0] or (kind == "compute" and not suffix))
+        if runs:
+            kinds.add(kind)
+    return kinds
 
 
 def _a_cuda_build(case: Case) -> Iterator[Remedy]:
@@ -19,9 +87,16 @@ def _a_cuda_build(case: Case) -> Iterator[Remedy]:
 
 
 def _a_build_with_its_kernels(case: Case) -> Iterator[Remedy]:
-    yield install_fitting_build(case, "install a build that has kernels for this GPU.")
+    summary = "install a build that has kernels for this GPU."
+    if machine_of(case).capabilities or is_for_other_gpus(case):
+        yield install_fitting_build(case, summary)
+    else:
+        yield Remedy(f"{summary} Which one depends on the card, so run this on that machine:", commands=("ddpdoctor",))
+    others = leaving_out(case.facts, case.details.get("gpus", ()))
+    if others:
+        yield Remedy("use only the other GPUs.", kind="workaround", change=others)
     if not case.live:
-        yield Remedy("if torch itself runs on the GPU, rebuild the extension that failed, on this machine.")
+        yield Remedy("if torch itself runs on the GPU, rebuild the extension that failed, on that machine.")
 
 
 def _a_matching_toolkit(case: Case) -> Iterator[Remedy]:
@@ -86,3 +161,45 @@ CUDA_TOOLKIT_MISMATCH = Problem(
     ],
     remedies=_a_matching_toolkit,
 )
+
+
+@check("gpus.build", needs="torch.import")
+def build_has_cuda(facts: Facts) -> Iterator[Finding]:
+    """Beside an NVIDIA GPU, torch is not a CPU build."""
+    gpus, build = facts[Gpus], facts[TorchBuild]
+    if gpus.gpus and build.kind == "CPU":
+        # On Linux the CUDA build brings NCCL. On Windows that stays a fault of its own.
+        brings_nccl = facts[Host].system == "Linux"
+        problem = replace(CPU_ONLY_TORCH, explains=["nccl-not-built"] if brings_nccl else [])
+        summary = f"torch {build.version} is a CPU build, and this machine has {gpus.models()}."
+        yield no_gpu_training(problem, facts, summary).at(None)
+
+
+@check("gpus.architecture", needs="torch.import")
+def build_has_kernels(facts: Facts) -> Iterator[Finding]:
+    """The build has code that each of the job's GPUs can run."""
+    seen, build = facts[Devices], facts[TorchBuild]
+    cards = [each for each in seen.devices[: facts.job.nproc_per_node] if each.capability and seen.arch_list]
+    cuda = release(build.cuda_version or "") or ()
+    kinds = [(card, kernels_for(card.capability or (), seen.arch_list, cuda)) for card in cards]
+    lacking = [card for card, found in kinds if not found]
+    affected = lacking or [card for card, found in kinds if "sm" not in found]
+    if not affected:
+        return
+    summary = f"torch {build.version} is built for {' '.join(seen.arch_list)}."
+    evidence = [f"{card.label} is sm_{''.join(map(str, card.capability or ()))}." for card in affected]
+    details = {"gpus": [card.number for card in affected], "capabilities": [card.capability for card in cards]}
+    if lacking:
+        yield no_gpu_training(GPU_ARCH_UNSUPPORTED, facts, summary, *evidence, **details)
+    else:
+        only_ptx = "The driver must compile the kernels from PTX, which can take many minutes, and NCCL may lack them."
+        yield GPU_ARCH_UNSUPPORTED.warning(summary, *evidence, only_ptx, **details)
+
+
+@check("gpus.toolkit", needs="torch.import")
+def toolkit_matches(facts: Facts) -> Iterator[Finding]:
+    """The nvcc that DeepSpeed would compile with is of torch's CUDA major."""
+    toolkit, wanted = facts[Toolkit], facts[TorchBuild].cuda_version
+    if wanted and wanted.partition(".")[0] != toolkit.version.partition(".")[0]:
+        summary = f"{toolkit.nvcc} is CUDA {toolkit.version}; torch is built with {wanted}."
+        yield CUDA_TOOLKIT_MISMATCH.warning(summary, torch_cuda=wanted)

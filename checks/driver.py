@@ -2,25 +2,60 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Iterator
 
-from ddpdoctor import Case, Problem, Remedy, Signature
+from ddpdoctor import Case, Change, Facts, Finding, Problem, Remedy, Signature, check, release
 
-from .advice.install import install_fitting_build
+from .advice.install import install_fitting_build, machine_of
+from .advice.libraries import without_library
+from .advice.wheels import OLDEST_DRIVERS, driver_runs
+from .devices import Devices
+from .gpus import VERSION_MISMATCH, Gpus
+from .host import Host
+from .placement import no_gpu_training
+from .torch_build import TorchBuild
+
+STUB_LIBRARY, DRIVER_MISMATCH, NO_FORWARD_COMPATIBILITY = 34, 803, 804
+
+
+def _without_that_libcuda(case: Case, summary: str) -> Iterator[Remedy]:
+    change = without_library(case, "libcuda", case.details["path"]) if case.details.get("path") else Change()
+    if change:
+        yield Remedy(summary, change=change)
 
 
 def _an_older_build_or_a_newer_driver(case: Case) -> Iterator[Remedy]:
-    yield install_fitting_build(case, "install a build that this driver can run.")
-    yield Remedy("or update the NVIDIA driver; for a container or WSL, that is the host's.")
+    if case.details.get("compat"):
+        yield from _without_that_libcuda(case, "use the driver's own libcuda, not the forward-compatible one.")
+    if machine_of(case).driver_cuda:
+        yield install_fitting_build(case, "install a build that this driver can run.")
+    else:
+        yield Remedy(
+            "install a build that the driver can run. On that machine, this names one:", commands=("ddpdoctor",)
+        )
+    build = case.facts.get(TorchBuild)
+    oldest = OLDEST_DRIVERS.get((release(build.cuda_version or "") or (0,))[0]) if build else None
+    yield Remedy(
+        f"update the NVIDIA driver{f' to {oldest} or later' * bool(oldest)}; in a container or WSL, the host's."
+    )
 
 
 def _one_driver_version(case: Case) -> Iterator[Remedy]:
-    yield Remedy("reboot, so that the kernel loads the driver that is now installed.")
-    yield Remedy("in a container, remove any libcuda and libnvidia-ml that the image brings, and start it anew.")
+    host = case.facts.get(Host)
+    if case.details.get("compat"):
+        yield from _without_that_libcuda(case, "use the driver's own libcuda, not the forward-compatible one.")
+    if host is None or host.container:
+        yield Remedy("in a container, remove any libcuda and libnvidia-ml that the image brings, and start it anew.")
+    yield Remedy("reboot the machine, so that its kernel loads the driver that is now installed.")
 
 
-def _the_real_libcuda(case: Case) -> Iterator[Remedy]:
-    yield Remedy("take the toolkit's stubs folder out of LD_LIBRARY_PATH, and delete links that lead into it.")
+def _the_real_libcuda(case: Case) -> list[Remedy]:
+    stub = case.details.get("path")
+    return list(_without_that_libcuda(case, "take the stub off the library path.")) or [
+        Remedy(f"take the toolkit's stubs folder out of LD_LIBRARY_PATH, and delete links to {stub or 'its libcuda'}.")
+    ]
 
 
 DRIVER_TOO_OLD = Problem(
@@ -65,3 +100,53 @@ CUDA_STUB_LIBRARY = Problem(
     stage="device",
     explains=["no-gpu-visible"],
 )
+
+
+NVML_UNRESPONSIVE = Problem(
+    code="nvml-unresponsive",
+    title="The NVIDIA driver doesn't answer",
+    why="nvidia-smi and NCCL make the same calls. A GPU that is stuck is the usual reason.",
+    remedies=[
+        Remedy("look for the driver's complaints, and reboot if there are any.", commands=("sudo dmesg | grep NVRM",)),
+        Remedy("if this machine is only slow, allow more time with --timeout."),
+    ],
+)
+
+
+@check("gpus.nvml")
+def nvml_answers(facts: Facts) -> Iterator[Finding]:
+    """NVML is of the kernel module's version, and neither hangs nor crashes."""
+    gpus = facts[Gpus]
+    if gpus.status == VERSION_MISMATCH:
+        module = f"The kernel has loaded {gpus.kernel_module}." * bool(gpus.kernel_module)
+        yield no_gpu_training(DRIVER_LIBRARY_MISMATCH, facts, f"NVML doesn't start: {gpus.error}", module)
+    if gpus.stalls:
+        yield NVML_UNRESPONSIVE.warning(*(stall.describe() for stall in gpus.stalls))
+
+
+@check("gpus.driver", needs="torch.import")
+def driver_suits_torch(facts: Facts) -> Iterator[Finding]:
+    """The libcuda that torch loads is a real one, of the kernel module's version, and new enough."""
+    seen, build = facts[Devices], facts[TorchBuild]
+    if seen.vendor != "nvidia" or seen.devices:
+        return
+    path, error = seen.driver_path or "", seen.error or ""
+    evidence = (f"torch loads {path}." * bool(path), error)
+    details = {"path": path, "compat": bool(re.search("compat", os.path.dirname(path)))}
+    gpus = facts.get(Gpus) or Gpus()
+    if seen.driver_status == STUB_LIBRARY or "stub library" in error:
+        yield no_gpu_training(CUDA_STUB_LIBRARY, facts, "CUDA doesn't start.", *evidence, **details)
+    elif seen.driver_status == DRIVER_MISMATCH:
+        module = f" with the kernel's driver, {gpus.kernel_module}" * bool(gpus.kernel_module)
+        yield no_gpu_training(DRIVER_LIBRARY_MISMATCH, facts, f"CUDA doesn't start{module}.", *evidence, **details)
+    elif seen.driver_status == NO_FORWARD_COMPATIBILITY and gpus.status == VERSION_MISMATCH:
+        yield no_gpu_training(DRIVER_LIBRARY_MISMATCH, facts, "CUDA doesn't start.", *evidence, **details)
+    elif seen.driver_status == NO_FORWARD_COMPATIBILITY:
+        summary = "libcuda is newer than the kernel's driver, which only data-centre GPUs allow."
+        yield no_gpu_training(DRIVER_TOO_OLD, facts, summary, *evidence, **details)
+    else:
+        driver, needed = seen.driver_cuda or gpus.cuda_version, release(build.cuda_version or "")
+        if driver and needed and not driver_runs(release(driver) or needed, needed):
+            version = f" {gpus.driver_version}" * bool(gpus.driver_version)
+            summary = f"The driver{version} runs CUDA up to {driver}; torch {build.version} needs {build.cuda_version}."
+            yield no_gpu_training(DRIVER_TOO_OLD, facts, summary, evidence[0], driver_cuda=driver)

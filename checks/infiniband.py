@@ -2,13 +2,95 @@
 
 from __future__ import annotations
 
-from ddpdoctor import Change, Problem, Remedy, Signature
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Iterator, Mapping, Sequence
 
+from ddpdoctor import Case, Change, Context, Facts, Finding, Problem, Remedy, Section, Signature, check, probe
+
+from .nccl_settings import NcclSettings
+
+ADAPTERS = Path("/sys/class/infiniband")
+DEVICE_FILES = Path("/dev/infiniband")
+HCA_VARIABLE = "NCCL_IB_HCA"
 WITHOUT_INFINIBAND = Remedy(
     "use TCP instead, which is much slower between nodes.",
     kind="workaround",
     change=Change(env={"NCCL_IB_DISABLE": "1"}),
 )
+
+
+@dataclass(frozen=True)
+class Port:
+    adapter: str
+    number: int
+    state: str
+    """ACTIVE, DOWN, or INIT while no subnet manager has set it up."""
+    link_layer: str = ""
+    rate: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.adapter}:{self.number}"
+
+    @property
+    def is_active(self) -> bool:
+        return self.state == "ACTIVE"
+
+
+@dataclass(frozen=True)
+class Rdma(Section, id="rdma"):
+    ports: tuple[Port, ...] = ()
+    has_device_files: bool = True
+
+    def comparable(self) -> Mapping[str, str]:
+        return {"active RDMA ports": str(sum(port.is_active for port in self.ports))}
+
+
+def read_rdma(adapters: Path, device_files: Path) -> Rdma:
+    def text(file: Path) -> str:
+        with contextlib.suppress(OSError):  # The rate of a port that is down can't be read.
+            return file.read_text().strip()
+        return ""
+
+    ports = [
+        Port(port.parts[-3], int(port.name), text(port / "state").rpartition(" ")[2], *map(text, details))
+        for port in sorted(adapters.glob("*/ports/[0-9]*"))
+        for details in [(port / "link_layer", port / "rate")]
+    ]
+    return Rdma(tuple(ports), any(device_files.glob("uverbs*")))
+
+
+@probe(Rdma)
+def probe_rdma(context: Context) -> Rdma:
+    return read_rdma(ADAPTERS, DEVICE_FILES)
+
+
+def hca_choice(value: str, ports: Sequence[Port]) -> list[Port]:
+    """NCCL takes prefixes, each with an optional :port. A leading ^ excludes them, and = makes them whole names."""
+    excludes = value.startswith("^")
+    exact = value[excludes:].startswith("=")
+    entries = [(*entry.split(":"), "")[:2] for entry in value[excludes + exact :].split(",") if entry]
+
+    def listed(port: Port) -> bool:
+        return not entries or any(
+            (port.adapter == name if exact else port.adapter.startswith(name)) and number in ("", str(port.number))
+            for name, number in entries
+        )
+
+    return [port for port in ports if listed(port) != excludes]
+
+
+def _a_real_adapter(case: Case) -> Iterator[Remedy]:
+    active = [port.name for port in (case.facts.get(Rdma) or Rdma()).ports if port.is_active]
+    if active:
+        yield Remedy("name the ports that are active.", change=Change(env={HCA_VARIABLE: "=" + ",".join(active)}))
+    if case.details.get("file"):
+        yield Remedy(f"delete that line from {case.details['file']}, which leaves the choice to NCCL.")
+    else:
+        yield Remedy("leave the choice to NCCL.", change=Change(env={HCA_VARIABLE: None}))
+
 
 IB_VERBS_FAILURE = Problem(
     code="ib-verbs-failure",
@@ -53,3 +135,48 @@ IB_FABRIC_UNREACHABLE = Problem(
     ],
     stage="process-group",
 )
+
+
+IB_HCA_NOT_FOUND = Problem(
+    code="ib-hca-not-found",
+    title=f"{HCA_VARIABLE} matches no adapter here",
+    why="NCCL then uses TCP between nodes without a warning, which is many times slower.",
+    remedies=_a_real_adapter,
+)
+IB_PORT_DOWN = Problem(
+    code="ib-port-down",
+    title="An RDMA port is not active",
+    why="NCCL passes over such a port without a warning, and uses TCP if none is left.",
+    remedies=[
+        Remedy(
+            "for a port that is DOWN, check the cable and the switch. One in INIT waits for a subnet manager (opensm).",
+            commands=("ibstat",),
+        )
+    ],
+)
+
+
+@check("nccl.rdma")
+def rdma_ports_are_usable(facts: Facts) -> Iterator[Finding]:
+    """NCCL_IB_HCA matches an adapter, and the ports that a job on several nodes would use are active."""
+    rdma, settings = facts[Rdma], facts[NcclSettings]
+    if settings.value("NCCL_IB_DISABLE") == "1":
+        return
+    setting, value = settings.settings.get(HCA_VARIABLE), settings.value(HCA_VARIABLE)
+    chosen, crosses_nodes = hca_choice(value, rdma.ports), facts.job.nnodes > 1
+    if setting and value and not chosen and (rdma.ports or not value.startswith("^")):
+        here = ", ".join(port.name for port in rdma.ports) or "no RDMA adapter"
+        report = IB_HCA_NOT_FOUND.warning if rdma.ports or crosses_nodes else IB_HCA_NOT_FOUND.info
+        yield report(f"{HCA_VARIABLE} is {value!r}{setting.origin}; this machine has {here}.", file=setting.file)
+    if not crosses_nodes or not chosen or facts.job.backend == "gloo":
+        return
+    # A spare port without a cable is common, so one counts only if it is named, has a link or leaves none.
+    named = {entry.lstrip("=").partition(":")[0] for entry in value.split(",")}
+    none_active = not any(port.is_active for port in chosen)
+    down = [p for p in chosen if not p.is_active and (none_active or p.adapter in named or p.state != "DOWN")]
+    if down:
+        yield IB_PORT_DOWN.warning(", ".join(f"{port.name} is {port.state}" for port in down) + ".")
+    if not none_active and not rdma.has_device_files:
+        yield IB_VERBS_FAILURE.warning(
+            f"Ports are active, but {DEVICE_FILES} has no uverbs file, so NCCL will use TCP."
+        )

@@ -2,20 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Iterator, Mapping
 
-from ddpdoctor import Case, Problem, Remedy, Signature, Tier
+from ddpdoctor import Case, Facts, Finding, Interpreter, Problem, Remedy, Signature, Tier, check, release
 
 from .advice.frameworks import use_gloo
-from .advice.install import upgrade_torch
+from .advice.install import pip, reinstall_torch, upgrade_torch
+from .advice.libraries import without_library
+from .devices import Devices
+from .host import Host
+from .placement import Placement
+from .torch_build import TorchBuild
+
+FIRST_NCCL_FOR_WSL = (2, 10)
+FIRST_TORCH_WITH_THAT_NCCL = "1.11"
+
+
+def _copies(packages: Mapping[str, str]) -> dict[str, str]:
+    """They all install to the same file."""
+    return {name: version for name, version in packages.items() if name.startswith("nvidia-nccl-cu")}
 
 
 def _torchs_own_nccl(case: Case) -> Iterator[Remedy]:
-    yield Remedy("take any other libnccl out of LD_PRELOAD and LD_LIBRARY_PATH, and reinstall torch's own.")
+    change = without_library(case, "libnccl", case.details.get("path"))
+    if change:
+        yield Remedy("take the other copy off the library path.", change=change)
+    elif not case.live:
+        yield Remedy("take any other libnccl out of LD_PRELOAD and LD_LIBRARY_PATH.")
+    copies, torch = _copies(case.packages), case.packages.get("torch")
+    if copies and torch:
+        commands = (pip(case, "uninstall", *copies), pip(case, "install", f"torch=={torch}"))
+        yield Remedy("remove every NCCL package, and let torch bring back the one that it needs.", commands=commands)
+    else:
+        yield reinstall_torch(case)
 
 
 def _a_newer_nccl(case: Case) -> Iterator[Remedy]:
-    yield upgrade_torch(case, "if torch is older than 1.11, upgrade it: its NCCL comes with it.")
+    if (case.release("torch") or ()) < (release(FIRST_TORCH_WITH_THAT_NCCL) or ()):
+        summary = f"use torch {FIRST_TORCH_WITH_THAT_NCCL} or newer, which brings a newer NCCL."
+        yield upgrade_torch(case, summary, at_least=FIRST_TORCH_WITH_THAT_NCCL)
     yield use_gloo(case, "workaround")
 
 
@@ -56,3 +81,29 @@ NCCL_PCI_TOPOLOGY = Problem(
     remedies=_a_newer_nccl,
     stage="process-group",
 )
+
+
+@check("torch.nccl-library", needs="torch.import")
+def loaded_nccl_is_torchs(facts: Facts) -> Iterator[Finding]:
+    """The NCCL that is loaded is no older than the one that torch was built for, nor another package's."""
+    seen, built = facts[Devices], facts[TorchBuild].nccl_version
+    if not (seen.nccl_version and built) or seen.nccl_version == built:
+        return
+    copies = _copies(facts[Interpreter].packages)
+    # A newer NCCL is often put in on purpose.
+    if (release(seen.nccl_version) or ()) < (release(built) or ()) or len(copies) > 1:
+        installed = ", ".join(f"{name} {version}" for name, version in copies.items())
+        yield NCCL_LIBRARY_MISMATCH.warning(
+            f"torch was built for NCCL {built} and loads {seen.nccl_version}, from {seen.nccl_path}.",
+            f"These overwrite each other: {installed}." * (len(copies) > 1),
+            path=seen.nccl_path,
+        )
+
+
+@check("torch.nccl-on-wsl", needs="torch.import")
+def nccl_suits_wsl(facts: Facts) -> Iterator[Finding]:
+    """Under WSL, NCCL is new enough to work there."""
+    version = facts[TorchBuild].nccl_version
+    is_old = (release(version or "") or FIRST_NCCL_FOR_WSL) < FIRST_NCCL_FOR_WSL
+    if facts[Host].wsl and is_old and facts[Placement].uses("nccl"):
+        yield NCCL_ON_WSL.error(f"This is WSL, and torch has NCCL {version}.")

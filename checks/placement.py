@@ -2,15 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Iterator, Mapping, Sequence
 
-from ddpdoctor import UNSAVED, Call, Context, Section, backends_in, probe
+from ddpdoctor import (
+    UNSAVED,
+    Call,
+    Change,
+    Context,
+    Facts,
+    Finding,
+    Job,
+    Problem,
+    Section,
+    backends_in,
+    numbered,
+    probe,
+    size,
+)
 
-from .inside.devices import count_devices
+from .devices import Device, Devices
+from .gpus import Gpu, Gpus
+from .inside.deep import measure_bandwidth, train_one_step
+from .inside.devices import flush_c_output
 from .torch_build import TorchBuild
 
 CPU_RANKS = 2
+MIB = 1024**2
+ROOM_FOR_A_CONTEXT = 1024 * MIB
+LARGEST_ALL_REDUCE = 256 * MIB
+PROHIBITED, EXCLUSIVE = 2, 3
+# The empty file name outranks one in nccl.conf, so the log comes here and the user's own is not overwritten.
+NCCL_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": ""}
 
 
 @dataclass(frozen=True)
@@ -21,14 +44,103 @@ class Placement(Section, id="placement"):
     """One entry per rank on this node."""
     env: Mapping[str, str | None] = field(default_factory=dict, metadata=UNSAVED)
     extras: tuple[Call, ...] = field(default=(), metadata=UNSAVED)
+    cards: tuple[Device, ...] = field(default=(), metadata=UNSAVED)
+    """The GPUs that the trial may use, by the indexes that it knows them by."""
+    skipped: tuple[int, ...] = ()
+    """The job's GPUs that the trial leaves alone, as nvidia-smi numbers them."""
 
     def uses(self, backend: str) -> bool:
         return backend in backends_in(self.backend)
 
+    def untested(self) -> Iterator[str]:
+        if self.skipped:
+            yield numbered("GPU", self.skipped)
+
+
+def why_off_limits(gpu: Gpu | None) -> str | None:
+    """A context takes several hundred MiB, which could push a job that runs there out of memory."""
+    if gpu is None:
+        return None
+    if gpu.compute_mode == PROHIBITED:
+        return "is closed to CUDA"
+    if gpu.compute_mode == EXCLUSIVE and gpu.processes:
+        return "is held exclusively"
+    if gpu.memory_free is not None and gpu.memory_free < ROOM_FOR_A_CONTEXT:
+        return f"has only {size(gpu.memory_free)} free"
+    return None
+
+
+def has_a_gpu_of_its_own(job: Job, devices: Devices) -> bool:
+    """Slurm can show each task just its own GPU, which is then no sign of too few."""
+    return job.started_by == "slurm" and len(devices.devices) == 1
+
+
+def place(job: Job, build: TorchBuild, devices: Devices) -> Placement:
+    native = "xccl" if devices.vendor == "intel" else "nccl"
+    backend = job.backend or (native if devices.devices and native in build.backends else "gloo")
+    needs_gpus = native in backends_in(backend)
+    on_cpu = Placement(backend, "cpu", tuple(range(job.nproc_per_node or CPU_RANKS)))
+    if not devices.devices:
+        # With GPUs that torch can't reach, the trial has to ask for them, or no remedy could be proved.
+        return replace(on_cpu, device=devices.device_type) if needs_gpus and devices.hidden else on_cpu
+    ranks = 1 if has_a_gpu_of_its_own(job, devices) else job.nproc_per_node or len(devices.devices)
+    missing = max(0, ranks - len(devices.devices))
+    if not needs_gpus and (missing or devices.vendor == "intel" or backend.lower() not in ("gloo", "ucc")):
+        return on_cpu
+    cards = tuple(device for device in devices.devices[:ranks] if not why_off_limits(device.gpu))
+    skipped = tuple(device.number for device in devices.devices[:ranks] if device not in cards)
+    if not cards:
+        return replace(on_cpu, backend="gloo", skipped=skipped)
+    # Hidden, and not just passed over, so that no change to the trial can reach them.
+    env = devices.showing(cards) if skipped else {}
+    indexes = tuple(range(len(cards) + missing))
+    return Placement(backend, devices.device_type, indexes, env, cards=cards, skipped=skipped)
+
 
 @probe(Placement)
 def probe_placement(context: Context) -> Placement:
-    build, job = context.facts[TorchBuild], context.job
-    gpus = context.in_patient(count_devices).result() if build.kind != "CPU" else 0
-    backend = job.backend or ("nccl" if gpus and build.has_nccl else "gloo")
-    return Placement(backend, "cuda" if gpus else "cpu", tuple(range(job.nproc_per_node or gpus or CPU_RANKS)))
+    placement = place(context.job, context.facts[TorchBuild], context.facts[Devices])
+    if placement.cards and placement.uses("nccl"):
+        placement = replace(placement, env={**placement.env, **NCCL_LOGGING}, extras=(Call.to(flush_c_output),))
+    if context.options.deep:
+        deep = (Call.to(train_one_step), Call.to(measure_bandwidth, _room_for_a_tensor(context.facts, placement)))
+        placement = replace(placement, extras=(*placement.extras, *deep))
+    return placement
+
+
+def _room_for_a_tensor(facts: Facts, placement: Placement) -> int:
+    import psutil
+
+    from .limits import Limits  # Its checks import this module.
+
+    available = psutil.virtual_memory().available
+    on_host = min(available, (facts.get(Limits) or Limits()).cgroup_memory or available)
+    on_gpus = [card.gpu.memory_free for card in placement.cards if card.gpu and card.gpu.memory_free]
+    shares = [on_host // len(placement.device_indexes) // 8, *((free - ROOM_FOR_A_CONTEXT) // 4 for free in on_gpus)]
+    return max(MIB, min(LARGEST_ALL_REDUCE, *shares))
+
+
+def gpus_of_the_job(facts: Facts) -> Sequence[Gpu]:
+    """Where torch can't say which they are, all count."""
+    devices = facts.get(Devices)
+    if devices is None or not devices.devices:
+        return facts[Gpus].gpus
+    return [device.gpu for device in devices.devices[: facts.job.nproc_per_node] if device.gpu]
+
+
+def leaving_out(facts: Facts, numbers: Sequence[int]) -> Change | None:
+    """Runs the job on its other GPUs, if it has any. `numbers` are nvidia-smi's."""
+    devices, placement = facts.get(Devices), facts.get(Placement)
+    others = [card for card in placement.cards if card.number not in numbers] if placement else []
+    if devices is None or not others or not numbers:
+        return None
+    return Change(env=devices.showing(others), nproc_per_node=len(others))
+
+
+def no_gpu_training(problem: Problem, facts: Facts, summary: str, /, *evidence: str, **details: object) -> Finding:
+    """For a fault that stops any use of the GPUs. A job that names Gloo alone may not mean to use them."""
+    may_be_for_cpus = backends_in(facts.job.backend or "") == ["gloo"]
+    finding = problem.finding("warning" if may_be_for_cpus else "error", summary, *evidence, **details)
+    placement = facts.get(Placement)
+    trial_meets_it = placement is not None and (placement.device != "cpu" or placement.uses("nccl"))
+    return finding if trial_meets_it else finding.at(None)

@@ -1,0 +1,113 @@
+"""The stages that --deep adds to every rank of the trial."""
+
+from __future__ import annotations
+
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Iterator
+
+MIB = 1024**2
+BATCH, FEATURES = 64, 16384  # 4 MiB, which the worker hands over through shared memory.
+TOLERANCE = 1e-3
+REPEATS = 4
+SLOWEST_STEP = 1.0
+"""Seconds for one all-reduce. Beyond it the sizes stop growing, so that a slow network isn't taken for a hang."""
+PAIR_BYTES = 16 * MIB
+MOST_RANKS_FOR_ALL_PAIRS = 8
+MOST_RANKS_PAIRED = 64
+
+
+def train_one_step(tell: Callable[..., None], device: Any) -> None:
+    import copy
+
+    import torch
+    import torch.distributed as dist
+    from torch.utils.data import DataLoader, TensorDataset
+
+    tell(stage="data-loader")
+    torch.manual_seed(dist.get_rank())  # Each rank has its own data, and its own weights until DDP evens them out.
+    samples = TensorDataset(torch.randn(BATCH, FEATURES), torch.randn(BATCH, 1))
+    [(inputs, targets)] = DataLoader(samples, batch_size=BATCH, num_workers=1)
+
+    tell(stage="ddp-step")
+    model = torch.nn.Sequential(torch.nn.Linear(FEATURES, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1)).to(device)
+    home = next(model.parameters()).device
+    parallel = torch.nn.parallel.DistributedDataParallel(model, device_ids=None if home.type == "cpu" else [home])
+    tell()
+    alone = copy.deepcopy(model)
+    for network in (parallel, alone):
+        (network(inputs.to(device)) - targets.to(device)).pow(2).mean().backward()
+    got, mean = (torch.cat([each.grad.reshape(-1) for each in network.parameters()]) for network in (model, alone))
+    first_ranks = got.clone()
+    dist.broadcast(first_ranks, 0)
+    dist.all_reduce(mean)
+    mean /= dist.get_world_size()
+    for expected, what in ((mean, "the mean of the ranks' own"), (first_ranks, "rank 0's")):
+        error = ((got - expected).abs().max() / expected.abs().max()).item()
+        if not error <= TOLERANCE:  # Also true of NaN.
+            tell(wrong_sum=f"after DDP's backward pass, gradients differ from {what} by {error:.1%} of the largest")
+            return
+    tell()
+    with torch.no_grad():  # torch.optim would import the compiler, which takes seconds.
+        for parameter in model.parameters():
+            parameter -= 0.01 * parameter.grad
+    tell(gradients=got.numel())
+
+
+def measure_bandwidth(tell: Callable[..., None], device: Any, most_bytes: int) -> None:
+    """Tells `all_reduces`, as [bytes, seconds], and `pairs`, as [the other rank, bytes, seconds]."""
+    import torch
+    import torch.distributed as dist
+
+    def largest_among_ranks(value: float) -> float:
+        tensor = torch.tensor([value], dtype=torch.float32).to(device)
+        dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
+        return float(tensor.item())
+
+    def best_seconds(size: int, **group: Any) -> float:
+        tensor = torch.zeros(size // 4, device=device)
+        timings = []
+        for _ in range(1 + REPEATS):  # The first also connects, and brings the ranks into step.
+            started = time.perf_counter()
+            dist.all_reduce(tensor, **group)
+            tensor[0].item()  # Waits for the GPU.
+            timings.append(time.perf_counter() - started)
+            tell()
+        return min(timings[1:])
+
+    tell(stage="bandwidth")
+    memory_of = getattr(getattr(torch, device.type, None), "mem_get_info", None)
+    room = min(most_bytes, memory_of(device)[0] // 4) if memory_of else most_bytes
+    room = -largest_among_ranks(-room)
+    all_reduces: list[tuple[int, float]] = []
+    size = MIB
+    while not all_reduces or (size <= room and all_reduces[-1][1] < SLOWEST_STEP):
+        all_reduces.append((size, largest_among_ranks(best_seconds(size))))
+        size *= 4
+    tell(all_reduces=all_reduces)
+
+    rank, size, pairs = dist.get_rank(), min(PAIR_BYTES, all_reduces[-1][0]), []
+    for round in _rounds(dist.get_world_size()):
+        for pair, group in [(pair, dist.new_group(list(pair))) for pair in round]:
+            if rank in pair:
+                pairs.append((sum(pair) - rank, size, best_seconds(size, group=group)))
+                dist.destroy_process_group(group)
+        largest_among_ranks(0)  # No pair starts while another round is still being timed.
+    tell(pairs=pairs)
+
+
+def _rounds(world_size: int) -> Iterator[list[tuple[int, int]]]:
+    """With many ranks, each meets just its two neighbours."""
+    if world_size > MOST_RANKS_FOR_ALL_PAIRS:
+        last = min(world_size, MOST_RANKS_PAIRED) - 1
+        yield from ([(rank, rank + 1) for rank in range(start, last, 2)] for start in (0, 1))
+    elif world_size > 2:
+        yield from disjoint_pairs(world_size)
+
+
+def disjoint_pairs(number: int) -> Iterator[list[tuple[int, int]]]:
+    """Every pair of range(number) once, in rounds that use no one twice. Neighbours come first, as in a ring."""
+    for difference in range(1, 1 << (number - 1).bit_length()):
+        yield [(first, first ^ difference) for first in range(number) if first < first ^ difference < number]
