@@ -1,0 +1,152 @@
+"""Finds a project's own source files and reads them."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import contextlib
+import os
+import re
+import warnings
+from typing import Any, Iterator
+
+from ddpdoctor.errors import UsageError
+from ddpdoctor.logs.blocks import decode
+from ddpdoctor.scan.source import Project, PythonSource, Source
+
+MOST_FILES = 20_000
+MOST_ENTRIES = 2_000_000
+LARGEST_FILE = 2 << 20
+MOST_BYTES = 400 << 20
+DEEPEST_YAML = 200
+KINDS = {
+    **dict.fromkeys((".py", ".pyw"), "python"),
+    **dict.fromkeys((".yml", ".yaml"), "yaml"),
+    **dict.fromkeys((".sh", ".bash", ".slurm", ".sbatch", ".pbs"), "sh"),
+    **dict.fromkeys((".bat", ".cmd"), "cmd"),
+    ".ps1": "powershell",
+}
+SKIPPED_FOLDERS = ("site-packages", "dist-packages", "node_modules", "__pycache__")
+MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+NAMES_OF_KINDS = "Python, YAML, shell or batch"
+
+
+def read_project(path: str) -> tuple[Project, dict[str, str]]:
+    """The files that could be read and parsed, and for each of the others, why not."""
+    if not os.path.exists(path):
+        raise UsageError(f"there is no file or folder {path}")
+    unread: dict[str, str] = {}
+    paths = list(_walk(path, unread)) if os.path.isdir(path) else [path] * bool(_kind_of(path))
+    if not paths:
+        reason = next(iter(unread.values()), None)
+        raise UsageError(f"can't read {path}: {reason}" if reason else f"{path} holds no {NAMES_OF_KINDS} file")
+    project, size = Project(), 0
+    for each in paths:
+        name, kind = os.path.normpath(each), _kind_of(each)
+        try:
+            source = (PythonSource if kind == "python" else Source)(name, kind, _text_of(each), project)
+            _parse(source)
+        except OSError as error:
+            unread[name] = error.strerror or str(error)
+        except (SyntaxError, ValueError) as error:
+            unread[name] = f"line {error.lineno}: {error.msg}" if isinstance(error, SyntaxError) else str(error)
+        except (RecursionError, MemoryError):
+            unread[name] = "it is nested too deeply"
+        else:
+            project.sources.append(source)
+            size += len(source.text)
+        if size > MOST_BYTES:
+            raise UsageError(f"{path} holds more than {MOST_BYTES >> 20} MB of source; name one project's folder")
+    return project, unread
+
+
+def _kind_of(path: str) -> str:
+    return KINDS.get(os.path.splitext(path)[1].lower(), "")
+
+
+def _walk(root: str, unread: dict[str, str]) -> Iterator[str]:
+    def note(error: OSError) -> None:
+        unread[os.path.normpath(error.filename)] = error.strerror or str(error)
+
+    ignores = {root: _inherited_ignores(root)}
+    found = entries = 0
+    for folder, folders, files in os.walk(root, onerror=note):
+        rules = [*ignores.pop(folder), *_ignores_in(folder)]
+        folders[:] = [name for name in sorted(folders) if _is_the_projects(os.path.join(folder, name), rules)]
+        ignores.update({os.path.join(folder, name): rules for name in folders})
+        named = (os.path.join(folder, name) for name in sorted(files) if _kind_of(name))
+        sources = [path for path in named if not _is_ignored(path, "", rules)]
+        found, entries = found + len(sources), entries + len(files) + len(folders)
+        if found > MOST_FILES or entries > MOST_ENTRIES:
+            limit = f"{MOST_FILES} source files" if found > MOST_FILES else f"{MOST_ENTRIES} files"
+            raise UsageError(f"{root} holds more than {limit}; name the folder with the project's code")
+        yield from sources
+
+
+def _is_the_projects(folder: str, rules: list[tuple[str, Any]]) -> bool:
+    name = os.path.basename(folder)
+    if name.startswith(".") or name in SKIPPED_FOLDERS or _is_ignored(folder, "/", rules):
+        return False
+    return not any(os.path.exists(os.path.join(folder, mark)) for mark in MARKS_OF_AN_ENVIRONMENT)
+
+
+def _inherited_ignores(root: str) -> list[tuple[str, Any]]:
+    """Those of the repository around the folder, unless they ignore the very folder that the user asked for."""
+    folder, rules = os.path.abspath(root), list(_ignores_in(root, ".git/info/exclude"))
+    while not os.path.exists(os.path.join(folder, ".git")):
+        if folder == os.path.dirname(folder):
+            return []
+        folder = os.path.dirname(folder)
+        rules[:0] = [*_ignores_in(folder, ".git/info/exclude"), *_ignores_in(folder)]
+    return [rule for rule in rules if rule[0] == os.path.abspath(root) or not _is_ignored(root, "/", [rule])]
+
+
+def _ignores_in(folder: str, name: str = ".gitignore") -> Iterator[tuple[str, Any]]:
+    try:
+        lines = _text_of(os.path.join(folder, name)).split("\n")
+    except (OSError, ValueError):
+        return
+    from pathspec import GitIgnoreSpec
+
+    valid = []
+    for line in lines:
+        with contextlib.suppress(ValueError, re.error):  # git passes over a pattern that it can't read.
+            valid += GitIgnoreSpec.from_lines([line]).patterns
+    yield os.path.abspath(folder), GitIgnoreSpec(valid)
+
+
+def _is_ignored(path: str, suffix: str, rules: list[tuple[str, Any]]) -> bool:
+    """The nearest file that has a pattern for it decides."""
+    verdicts = (spec.check_file(os.path.relpath(path, folder) + suffix).include for folder, spec in reversed(rules))
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _text_of(path: str) -> str:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError("it is not a regular file")
+    with open(path, "rb") as file:
+        data = file.read(LARGEST_FILE + 1)
+    if len(data) > LARGEST_FILE:
+        raise ValueError(f"it is larger than {LARGEST_FILE >> 20} MB")
+    text = data.decode("utf-16") if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else decode(data)
+    if "\0" in text:
+        raise ValueError("it is not text")
+    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
+
+
+def _parse(source: Source) -> None:
+    """The result is not kept, since most files are of no interest and their trees would fill the memory."""
+    if source.kind == "python":
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ast.parse(source.text, source.name)
+    elif source.kind == "yaml":
+        import yaml
+
+        if re.search(rf"[\[{{]{{{DEEPEST_YAML}}}", source.text):
+            raise RecursionError
+        try:
+            source.settings()
+        except yaml.YAMLError as error:
+            mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "it is not YAML")
+            raise ValueError(f"line {mark.line + 1}: {problem}" if mark else problem) from error

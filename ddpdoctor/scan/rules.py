@@ -1,0 +1,43 @@
+"""A rule looks at one file, and names the places in it that will break on the examined machine."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Callable, Iterable, NamedTuple, Sequence
+
+from ddpdoctor.model.problem import Case, Contribution, Problem, Severity
+
+if TYPE_CHECKING:
+    from ddpdoctor.scan.source import Source
+
+
+class Place(NamedTuple):
+    problem: Problem
+    severity: Severity
+    line: int
+    replacement: tuple[str, ...]
+    """The lines to put there."""
+    reason: str
+    """A sentence on why it breaks here. Places of one problem make one finding."""
+    last_line: int = 0
+    """Where the replaced lines end, if there are several."""
+
+
+class ScanRule(Contribution):
+    def __init__(
+        self,
+        id: str,
+        function: Callable[[Source, Case], Iterable[Place]],
+        cues: tuple[str, ...],
+        probes: tuple[str, ...],
+    ) -> None:
+        self.id, self.function, self.cues, self.probes = id, function, cues, probes
+
+
+def scan_rule(
+    id: str, *, cues: Sequence[str] = ("",), probes: Sequence[str] = ()
+) -> Callable[[Callable[[Source, Case], Iterable[Place]]], ScanRule]:
+    """Declares a rule. It is given the files that hold one of the lower-case `cues`, in any case.
+
+    `probes` are the ids of the sections that it reads from `case.facts`. One that could not be had is missing.
+    """
+    return lambda function: ScanRule(id, function, tuple(cues), tuple(probes))

@@ -1,0 +1,162 @@
+"""A project's files, as rules see them."""
+
+from __future__ import annotations
+
+import ast
+import re
+from functools import cached_property
+from typing import Any, Iterator, NamedTuple
+
+
+class Project:
+    """What the project's other files say can change what one file means."""
+
+    def __init__(self) -> None:
+        self.sources: list[Source] = []
+        self._answers: dict[tuple[str, tuple[str, ...]], bool] = {}
+
+    def mentions(self, pattern: str, *kinds: str) -> bool:
+        """Whether a line that is no comment matches, in any file or in those of the given kinds."""
+        if (pattern, kinds) not in self._answers:
+            chosen = (each for each in self.sources if not kinds or each.kind in kinds)
+            likely = (each for each in chosen if re.search(pattern, each.text))
+            found = any(re.search(pattern, line) for each in likely for _, line in each.code_lines())
+            self._answers[pattern, kinds] = found
+        return self._answers[pattern, kinds]
+
+
+class Setting(NamedTuple):
+    """A plain value in a YAML file."""
+
+    keys: tuple[str, ...]
+    value: str
+    line: int
+    start: int
+    end: int
+
+
+class Source:
+    def __init__(self, name: str, kind: str, text: str, project: Project) -> None:
+        self.name = name
+        self.kind = kind
+        """python, yaml, sh, cmd or powershell."""
+        self.text = text
+        """Its lines end in a line feed, however they were saved."""
+        self.project = project
+
+    @property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    def code_lines(self) -> Iterator[tuple[int, str]]:
+        """Each line's number, and its text up to any comment."""
+        comment = r"(?i)^\s*(?:@?rem\b|::).*" if self.kind == "cmd" else r"(?:^|(?<=\s))#.*"
+        return ((number, re.sub(comment, "", line)) for number, line in enumerate(self.lines, 1))
+
+    def settings(self) -> list[Setting]:
+        """Read from the parser's events, so that no tag is run and no alias is expanded."""
+        import yaml
+
+        settings = []
+        # For each open collection: the keys that lead to it, whether it is a mapping, and the key that awaits a value.
+        opened: list[list[Any]] = [[(), False, None]]
+        for event in yaml.parse(self.text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+            if isinstance(event, yaml.CollectionEndEvent):
+                opened.pop()
+            if not isinstance(event, yaml.NodeEvent):
+                continue
+            keys, in_mapping, key = opened[-1]
+            is_key = in_mapping and key is None
+            opened[-1][2] = getattr(event, "value", "") if is_key else None
+            keys = keys if key is None else (*keys[-8:], key)
+            start, end = event.start_mark, event.end_mark
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append([keys, isinstance(event, yaml.MappingStartEvent), None])
+            elif isinstance(event, yaml.ScalarEvent) and not is_key and start and end and start.line == end.line:
+                settings.append(Setting(keys, event.value, start.line + 1, start.column, end.column))
+        return settings
+
+
+class PythonSource(Source):
+    @cached_property
+    def tree(self) -> ast.Module:
+        return ast.parse(self.text, self.name)
+
+    @cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    @cached_property
+    def imports(self) -> dict[str, str]:
+        """What each imported name stands for."""
+        names = {}
+        for node in self.parents:
+            if isinstance(node, ast.Import):
+                for each in node.names:
+                    package = each.name.partition(".")[0]
+                    names[each.asname or package] = each.name if each.asname else package
+            elif isinstance(node, ast.ImportFrom):
+                names.update({each.asname or each.name: f"{node.module or ''}.{each.name}" for each in node.names})
+        return names
+
+    def calls(self, *names: str) -> Iterator[ast.Call]:
+        """The calls whose function's dotted name ends in one of these."""
+        for node in self.parents:
+            if isinstance(node, ast.Call) and f".{self.name_of(node.func)}".endswith(
+                tuple(f".{name}" for name in names)
+            ):
+                yield node
+
+    def name_of(self, node: ast.AST) -> str:
+        """The dotted name with imports resolved: torch.multiprocessing.spawn for mp.spawn."""
+        parts = []
+        while isinstance(node, ast.Attribute):
+            parts.append(node.attr)
+            node = node.value
+        parts.append(self.imports.get(node.id, node.id) if isinstance(node, ast.Name) else "")
+        return ".".join(reversed(parts))
+
+    def ancestors(self, node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+        """Each enclosing node from the inside out, with its child on the way there."""
+        while node in self.parents:
+            yield self.parents[node], node
+            node = self.parents[node]
+
+    def segment(self, node: ast.expr | ast.stmt) -> str:
+        before, text, after = self._around(node)
+        return text
+
+    def replaced(self, node: ast.expr | ast.stmt, text: str) -> tuple[str, ...]:
+        """The node's whole lines, with `text` in its place."""
+        before, _, after = self._around(node)
+        return tuple(f"{before}{text}{after}".split("\n"))
+
+    def with_arguments(self, call: ast.Call, arguments: str) -> tuple[str, ...]:
+        """The call's whole lines, with more arguments after its last."""
+        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        text = self.segment(call)
+        if not given:
+            return self.replaced(call, f"{text[:-1]}{arguments})")
+        code = re.sub(r"(?m)\s#[^'\"\n]*$", lambda comment: " " * len(comment[0]), text[:-1]).rstrip().rstrip(",")
+        return self.replaced(call, f"{text[: len(code)]}, {arguments}{text[len(code) :]}")
+
+    @cached_property
+    def _encoded_lines(self) -> list[bytes]:
+        return self.text.encode().split(b"\n")
+
+    def _around(self, node: ast.expr | ast.stmt) -> tuple[str, str, str]:
+        lines = self._encoded_lines[node.lineno - 1 : node.end_lineno]
+        whole = b"\n".join(lines)
+        end = len(whole) - len(lines[-1]) + (node.end_col_offset or 0)
+        return whole[: node.col_offset].decode(), whole[node.col_offset : end].decode(), whole[end:].decode()
+
+
+def argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
+    """What the call gives for that parameter, by name or by position."""
+    by_position = call.args[position:][:1] if position is not None else []
+    return next(iter([*(keyword.value for keyword in call.keywords if keyword.arg == name), *by_position]), None)
+
+
+def text_of(node: ast.AST | None) -> str:
+    """The value of a string literal, and "" for anything else."""
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
