@@ -29,17 +29,17 @@ def _without_that_libcuda(case: Case, summary: str) -> Iterator[Remedy]:
 def _an_older_build_or_a_newer_driver(case: Case) -> Iterator[Remedy]:
     if case.details.get("compat"):
         yield from _without_that_libcuda(case, "use the driver's own libcuda, not the forward-compatible one.")
-    if machine_of(case).driver_cuda:
+    driver, build = machine_of(case).driver_cuda, case.facts.get(TorchBuild)
+    needed = release(build.cuda_version or "") if build else None
+    # Where the driver does for torch, it is another library that needs more.
+    is_torchs_need = not (driver and needed and driver_runs(driver, needed))
+    if not driver:
+        yield Remedy("install a build that the driver can run. There, this names one:", commands=("ddpdoctor",))
+    elif is_torchs_need:
         yield install_fitting_build(case, "install a build that this driver can run.")
-    else:
-        yield Remedy(
-            "install a build that the driver can run. On that machine, this names one:", commands=("ddpdoctor",)
-        )
-    build = case.facts.get(TorchBuild)
-    oldest = OLDEST_DRIVERS.get((release(build.cuda_version or "") or (0,))[0]) if build else None
-    yield Remedy(
-        f"update the NVIDIA driver{f' to {oldest} or later' * bool(oldest)}; in a container or WSL, the host's."
-    )
+    oldest = OLDEST_DRIVERS.get(needed[0]) if needed and is_torchs_need else None
+    how_far = f" to {oldest} or later" if oldest else ""
+    yield Remedy(f"update the NVIDIA driver{how_far}. For a container or WSL, that is the host's.")
 
 
 def _one_driver_version(case: Case) -> Iterator[Remedy]:

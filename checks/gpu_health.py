@@ -202,7 +202,10 @@ def gpus_are_free(facts: Facts) -> Iterator[Finding]:
 
 def _is_much_used(gpu: Gpu) -> bool:
     held = sum(process.memory or 0 for process in gpu.processes)
-    return gpu.memory is not None and held > gpu.memory * SHARE_WORTH_A_WARNING
+    if gpu.memory is None or gpu.memory_free is None:
+        return False
+    # A desktop takes its share without being listed, and so do the processes of other containers.
+    return held > gpu.memory * SHARE_WORTH_A_WARNING or gpu.memory_free < gpu.memory / 2
 
 
 def _use_of(gpu: Gpu) -> str:

@@ -30,6 +30,8 @@ def _torchs_own_nccl(case: Case) -> Iterator[Remedy]:
     elif not case.live:
         yield Remedy("take any other libnccl out of LD_PRELOAD and LD_LIBRARY_PATH.")
     copies, torch = _copies(case.packages), case.packages.get("torch")
+    if change and len(copies) < 2 and ("LD_PRELOAD" in change.env or case.details.get("path")):
+        return  # That copy is certainly the one that is loaded.
     if copies and torch:
         commands = (pip(case, "uninstall", *copies), pip(case, "install", f"torch=={torch}"))
         yield Remedy("remove every NCCL package, and let torch bring back the one that it needs.", commands=commands)

@@ -26,12 +26,14 @@ from .gpus import Gpu, Gpus
 from .inside.deep import measure_bandwidth, train_one_step
 from .inside.devices import flush_c_output
 from .torch_build import TorchBuild
+from .variables import Variables
 
 CPU_RANKS = 2
 MIB = 1024**2
 ROOM_FOR_A_CONTEXT = 1024 * MIB
 LARGEST_ALL_REDUCE = 256 * MIB
 PROHIBITED, EXCLUSIVE = 2, 3
+NONE_ON_PURPOSE = ("", "-1", "NoDevFiles", "none", "void")
 # The empty file name outranks one in nccl.conf, so the log comes here and the user's own is not overwritten.
 NCCL_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": ""}
 
@@ -80,9 +82,13 @@ def place(job: Job, build: TorchBuild, devices: Devices) -> Placement:
     backend = job.backend or (native if devices.devices and native in build.backends else "gloo")
     needs_gpus = native in backends_in(backend)
     on_cpu = Placement(backend, "cpu", tuple(range(job.nproc_per_node or CPU_RANKS)))
+    if not devices.devices and needs_gpus and devices.hidden:
+        # The trial has to ask for the GPUs that torch can't reach, or no remedy could be proved. So all must be free.
+        in_use = tuple(gpu.index for gpu in devices.hidden if why_off_limits(gpu))
+        on_gpus = Placement(backend, devices.device_type, tuple(range(job.nproc_per_node or 1)))
+        return replace(on_cpu, backend="gloo", skipped=in_use) if in_use else on_gpus
     if not devices.devices:
-        # With GPUs that torch can't reach, the trial has to ask for them, or no remedy could be proved.
-        return replace(on_cpu, device=devices.device_type) if needs_gpus and devices.hidden else on_cpu
+        return on_cpu
     ranks = 1 if has_a_gpu_of_its_own(job, devices) else job.nproc_per_node or len(devices.devices)
     missing = max(0, ranks - len(devices.devices))
     if not needs_gpus and (missing or devices.vendor == "intel" or backend.lower() not in ("gloo", "ucc")):
@@ -103,8 +109,9 @@ def probe_placement(context: Context) -> Placement:
     if placement.cards and placement.uses("nccl"):
         placement = replace(placement, env={**placement.env, **NCCL_LOGGING}, extras=(Call.to(flush_c_output),))
     if context.options.deep:
-        deep = (Call.to(train_one_step), Call.to(measure_bandwidth, _room_for_a_tensor(context.facts, placement)))
-        placement = replace(placement, extras=(*placement.extras, *deep))
+        step = Call.to(train_one_step, context.options.stage_timeout("import"))
+        bandwidth = Call.to(measure_bandwidth, _room_for_a_tensor(context.facts, placement))
+        placement = replace(placement, extras=(*placement.extras, step, bandwidth))
     return placement
 
 
@@ -124,8 +131,16 @@ def gpus_of_the_job(facts: Facts) -> Sequence[Gpu]:
     """Where torch can't say which they are, all count."""
     devices = facts.get(Devices)
     if devices is None or not devices.devices:
-        return facts[Gpus].gpus
-    return [device.gpu for device in devices.devices[: facts.job.nproc_per_node] if device.gpu]
+        return () if hides_all_gpus(facts) else facts[Gpus].gpus
+    seen = [device.gpu for device in devices.devices if device.gpu]
+    # Unless the variable hides them, those that torch misses were meant to be there.
+    missed = () if devices.variable in facts[Variables].values else devices.hidden
+    return [*seen, *missed][: facts.job.nproc_per_node]
+
+
+def hides_all_gpus(facts: Facts) -> bool:
+    variable = (facts.get(Devices) or Devices()).variable
+    return facts[Variables].values.get(variable) in NONE_ON_PURPOSE
 
 
 def leaving_out(facts: Facts, numbers: Sequence[int]) -> Change | None:
@@ -138,8 +153,8 @@ def leaving_out(facts: Facts, numbers: Sequence[int]) -> Change | None:
 
 
 def no_gpu_training(problem: Problem, facts: Facts, summary: str, /, *evidence: str, **details: object) -> Finding:
-    """For a fault that stops any use of the GPUs. A job that names Gloo alone may not mean to use them."""
-    may_be_for_cpus = backends_in(facts.job.backend or "") == ["gloo"]
+    """For a fault that stops any use of the GPUs. A job that names Gloo or hides them may not mean to use them."""
+    may_be_for_cpus = not facts.job.uses("nccl") and (facts.job.uses("gloo") or hides_all_gpus(facts))
     finding = problem.finding("warning" if may_be_for_cpus else "error", summary, *evidence, **details)
     placement = facts.get(Placement)
     trial_meets_it = placement is not None and (placement.device != "cpu" or placement.uses("nccl"))

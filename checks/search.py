@@ -12,6 +12,7 @@ from ddpdoctor import (
     Context,
     Facts,
     Finding,
+    Options,
     Plan,
     Problem,
     Remedy,
@@ -21,6 +22,7 @@ from ddpdoctor import (
     Trial,
     Unavailable,
     check,
+    count,
     numbered,
     probe,
 )
@@ -50,6 +52,8 @@ class Attempt:
     what: str
     passed: bool
     result: str
+    devices: tuple[int, ...] = ()
+    """Empty for all of them."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +71,12 @@ class Search(Section, id="search", order=63):
     """Why the search stopped early."""
 
     def tables(self) -> Iterator[Table]:
-        rows = [(each.what, each.result) for each in self.attempts if not (each.passed and each.what[:4] == "GPUs")]
+        rows = [(each.what, each.result) for each in self.attempts if not (each.passed and len(each.devices) == 2)]
         passed = len(self.attempts) - len(rows)
-        rows += [(f"{passed} {'pair' if passed == 1 else 'pairs'} besides", "sums correct")] * bool(passed)
+        rows += [(count(passed, "other pair"), "sums correct")] * bool(passed)
         rows += [("no more", self.ended)] * bool(self.ended)
-        yield Table("The search for the fault", ("Tried", "Result"), tuple(rows))
+        if rows:
+            yield Table("The search for the fault", ("Tried", "Result"), tuple(rows))
 
 
 class Stop(Exception):
@@ -87,11 +92,12 @@ class Searcher:
         cards: Sequence[Device],
         run: Callable[[Plan], Trial],
         new_damage: Callable[[], tuple[tuple[int, str], ...]],
-        budget: float,
+        options: Options,
     ) -> None:
         self.found = Search()
         self._failed, self._cards, self._run, self._new_damage = failed, cards, run, new_damage
-        self._deadline = time.monotonic() + budget
+        self._deadline = time.monotonic() + options.budget
+        self._stage_timeouts = {} if options.timeout else dict.fromkeys(FIRST_STAGES[1:], SECONDS_A_STAGE)
         extras = failed.plan.extras if failed.failed_stage in DEEP_STAGES else ()
         self._plan: Plan = replace(failed.plan, extras=extras)
 
@@ -117,19 +123,17 @@ class Searcher:
         if cure and self._passes(self._plan, "as it was"):
             raise Stop("the fault comes and goes")
         self.found = replace(self.found, switch=cure)
-        if tries_gloo and not cure:
-            self.found = replace(self.found, gloo_passes=self._passes_with(Change(backend="gloo")))
+        if tries_gloo and not cure and self._passes_with(Change(backend="gloo")):
+            self.found = replace(self.found, gloo_passes=True)
 
     def _try_pairs(self) -> None:
-        """It takes a pair that passes to tell a bad GPU from a bad link, and from a fault of the whole machine."""
-        number = len(self._cards)
-        if number < 3:
-            return
-        pairs = [pair for round in disjoint_pairs(number) for pair in round]
+        """It takes pairs that pass to tell a bad GPU from a bad link, and from a fault of the whole machine."""
+        everyone = range(len(self._cards))
+        pairs = [pair for disjoint in disjoint_pairs(len(everyone)) for pair in disjoint if len(everyone) > 2]
         bad = next((pair for pair in pairs if not self._passes_on(*pair)), None)
         if bad is None:
             return
-        others = [index for index in range(number) if index not in bad]
+        others = [index for index in everyone if index not in bad]
         if len(others) > 1 and not self._passes_on(*others[:2]):
             raise Stop("pairs with no GPU in common fail")
         guilty = tuple(index for index in bad if not self._passes_on(index, others[0]))
@@ -137,24 +141,29 @@ class Searcher:
             raise Stop("every pair fails")
         if not guilty and self._passes(replace(self._plan, device_indexes=bad), f"{self._name(bad)} again"):
             raise Stop("the fault comes and goes")
+        # One pair of many that fail, such as all those between two CPUs, would otherwise get the blame.
+        if not self._passes_on(*(index for index in everyone if index not in (guilty or bad[1:]))):
+            raise Stop("more than one GPU or link fails")
         self.found = replace(self.found, bad_gpus=guilty, bad_pair=() if guilty else bad)
 
     def _name(self, indexes: Sequence[int]) -> str:
         return numbered("GPU", (self._cards[index].number for index in indexes)) + " alone" * (len(indexes) == 1)
 
     def _passes_on(self, *indexes: int) -> bool:
-        known = next((each for each in self.found.attempts if each.what == self._name(indexes)), None)
-        plan = replace(self._plan, device_indexes=tuple(sorted(indexes)))
-        return known.passed if known else self._passes(plan, self._name(indexes))
+        group = tuple(sorted(indexes))
+        known = next((each for each in self.found.attempts if each.devices == group), None)
+        return known.passed if known else self._passes(replace(self._plan, device_indexes=group), self._name(group))
 
     def _passes_with(self, change: Change) -> bool:
         return self._passes(self._plan + change, change.describe())
 
     def _passes(self, plan: Plan, what: str) -> bool:
         if time.monotonic() > self._deadline:
-            raise Stop("the budget for trials ran out")
-        trial = self._run(replace(plan, stage_timeouts=dict.fromkeys(FIRST_STAGES[1:], SECONDS_A_STAGE)))
-        self.found = replace(self.found, attempts=(*self.found.attempts, Attempt(what, trial.passed, trial.result())))
+            raise Stop("--budget ran out")
+        trial = self._run(replace(plan, stage_timeouts=self._stage_timeouts))
+        devices = plan.device_indexes if plan.device_indexes != self._plan.device_indexes else ()
+        attempt = Attempt(what, trial.passed, trial.result(), devices)
+        self.found = replace(self.found, attempts=(*self.found.attempts, attempt))
         self._after(trial)
         return trial.passed
 
@@ -204,7 +213,7 @@ def probe_search(context: Context) -> Search:
     def new_damage() -> tuple[tuple[int, str], ...]:
         return damage_since(before, read_inventory(context)) if before.gpus else ()
 
-    searcher = Searcher(trial, placement.cards, context.run_trial, new_damage, context.options.budget)
+    searcher = Searcher(trial, placement.cards, context.run_trial, new_damage, context.options)
     return searcher.search(switches_that_apply(facts), placement.device == "cuda" and placement.backend != "gloo")
 
 

@@ -12,11 +12,10 @@ from .advice.install import is_for_other_gpus
 from .devices import Devices
 from .gpus import DRIVER_NOT_LOADED, Gpu, Gpus
 from .host import Host
-from .placement import Placement, has_a_gpu_of_its_own, no_gpu_training, why_off_limits
+from .placement import NONE_ON_PURPOSE, Placement, has_a_gpu_of_its_own, no_gpu_training, why_off_limits
 from .variables import Variables
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
-NONE_ON_PURPOSE = ("", "-1", "NoDevFiles", "none", "void")
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,8 @@ def _name_them_rightly(case: Case) -> Iterator[Remedy]:
     if meant == value:
         return
     summary = "list the GPUs once each, with commas and nothing else." if meant else f"unset {VARIABLE}."
-    if any(map(why_off_limits, gpus)):  # A Change would be tried, and on a GPU that is in use.
+    # A Change would be tried, and so reach GPUs that are in use or that the user never named.
+    if not meant or any(map(why_off_limits, gpus)):
         yield Remedy(summary, commands=(case.shell.set_variable(VARIABLE, meant),))
     else:
         yield Remedy(summary, change=Change(env={VARIABLE: meant}))
@@ -77,7 +77,8 @@ def _make_them_visible(case: Case) -> Iterator[Remedy]:
         yield Remedy(f"see that nvidia-smi lists GPUs there, and that {VARIABLE} is unset or names them.")
         yield Remedy("start a Docker container with --gpus all; under Slurm, ask for GPUs with --gres=gpu:N.")
     elif gpus.gpus:
-        yield from list(_name_them_rightly(case)) or _restart_cuda(case, host)
+        has_libcuda = (case.facts.get(Devices) or Devices()).driver_status is not None
+        yield from (list(_name_them_rightly(case)) or _restart_cuda(host)) if has_libcuda else _get_libcuda(host)
     elif host.container:
         ways = {
             "docker": "start it with --gpus all, which needs the NVIDIA Container Toolkit on the host",
@@ -99,9 +100,16 @@ def _make_them_visible(case: Case) -> Iterator[Remedy]:
         yield Remedy("to run on CPUs, use Gloo.", kind="workaround", change=Change(backend="gloo"))
 
 
-def _restart_cuda(case: Case, host: Host) -> Iterator[Remedy]:
+def _get_libcuda(host: Host) -> Iterator[Remedy]:
     if host.container:
         yield Remedy("start the container with NVIDIA_DRIVER_CAPABILITIES=compute,utility, so that it gets libcuda.")
+    else:
+        yield Remedy("reinstall the driver with its compute libraries.")
+
+
+def _restart_cuda(host: Host) -> Iterator[Remedy]:
+    if host.container:
+        yield Remedy("start the container anew: a change on the host can take the GPUs from one that is running.")
     if host.system == "Linux" and not (host.container or host.wsl):
         yield Remedy(
             "reload the driver's memory module, which a suspend can leave broken.",
@@ -115,11 +123,13 @@ def _one_rank_a_gpu(case: Case) -> Iterator[Remedy]:
     if not (seen and seen.devices and placement):
         yield Remedy("start no more ranks on a node than it has visible GPUs, and number them from 0 in the code.")
         return
-    yield from _name_them_rightly(case)
+    if _mistake(case.facts):
+        yield from _name_them_rightly(case)
     change = None if placement.skipped else Change(nproc_per_node=len(seen.devices))
     yield Remedy(f"start {count(len(seen.devices), 'rank')} on this node, one for each GPU.", change=change)
-    if seen.hidden and not any(map(why_off_limits, seen.hidden)) and not placement.skipped:
-        yield Remedy("or, if they are yours to use, show the hidden GPUs too.", change=Change(env={VARIABLE: None}))
+    if seen.hidden:
+        unset = case.shell.set_variable(VARIABLE, None)
+        yield Remedy("or, if they are yours to use, show the hidden GPUs too.", commands=(unset,))
 
 
 def _a_gpu_each(case: Case) -> Iterator[Remedy]:
@@ -192,7 +202,7 @@ def selection_is_well_formed(facts: Facts) -> Iterator[Finding]:
         yield VISIBLE_DEVICES_MISTAKE.warning(_mistake(facts))
 
 
-@check("gpus.visible", needs="torch.import")
+@check("gpus.visible", needs=("gpus.driver", "gpus.nvml"))
 def torch_sees_a_gpu(facts: Facts) -> Iterator[Finding]:
     """A GPU build sees a GPU, if the machine has one or the job needs one."""
     seen, gpus = facts[Devices], facts.get(Gpus) or Gpus()
@@ -210,7 +220,7 @@ def torch_sees_a_gpu(facts: Facts) -> Iterator[Finding]:
     elif gpus.gpus:
         no_library = "libcuda, the driver's CUDA library, doesn't load." * (seen.driver_status is None)
         yield no_gpu_training(NO_GPU_VISIBLE, facts, f"The driver lists {gpus.models()}.", setting, no_library, error)
-    elif needed or gpus.on_the_bus or gpus.kernel_module or error:
+    elif needed or gpus.on_the_bus or gpus.kernel_module or (error and "Found no NVIDIA driver" not in error):
         summary = _where_the_gpus_are(gpus, facts[Host])
         yield NO_GPU_VISIBLE.finding("error" if needed else "warning", summary, setting, error)
 
@@ -218,7 +228,7 @@ def torch_sees_a_gpu(facts: Facts) -> Iterator[Finding]:
 def _where_the_gpus_are(gpus: Gpus, host: Host) -> str:
     if host.container and (gpus.on_the_bus or gpus.kernel_module):
         return "The host has NVIDIA GPUs, and this container was given none."
-    return f"The driver offers none ({gpus.summary()})."
+    return f"The driver offers none: {gpus.summary().rstrip('.')}."
 
 
 @check("gpus.ranks", needs="torch.import")

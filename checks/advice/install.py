@@ -179,9 +179,10 @@ def _steps(case: Case, wheel: Wheel, machine: Machine, flags: tuple[str, ...]) -
     if wheel.cuda and not (machine.driver_cuda and machine.capabilities and machine.python):
         oldest, newest = map(_dotted, wheel.capabilities)
         driver = OLDEST_DRIVERS.get(wheel.cuda[0], "440")
+        elsewhere = "" if case.live else " On the machine itself, ddpdoctor names one that fits."
         yield Step(
             f"That wheel is for compute capability {oldest} to {newest}, driver {driver} or later and Python "
-            f"3.{wheel.pythons[0]} to 3.{wheel.pythons[-1]}. On the machine itself, ddpdoctor names one that fits."
+            f"3.{wheel.pythons[0]} to 3.{wheel.pythons[-1]}.{elsewhere}"
         )
 
 

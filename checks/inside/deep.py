@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import time
 
 TYPE_CHECKING = False
@@ -19,7 +21,23 @@ MOST_RANKS_FOR_ALL_PAIRS = 8
 MOST_RANKS_PAIRED = 64
 
 
-def train_one_step(tell: Callable[..., None], device: Any) -> None:
+@contextlib.contextmanager
+def _allowing(seconds: float, tell: Callable[..., None]) -> Iterator[None]:
+    """Keeps the stage's deadline away for that long, for work that is mostly importing."""
+    done, give_up = threading.Event(), time.monotonic() + seconds
+
+    def keep_telling() -> None:
+        while not done.wait(0.5) and time.monotonic() < give_up:
+            tell()
+
+    threading.Thread(target=keep_telling, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def train_one_step(tell: Callable[..., None], device: Any, seconds_to_import: float) -> None:
     import copy
 
     import torch
@@ -29,10 +47,13 @@ def train_one_step(tell: Callable[..., None], device: Any) -> None:
     tell(stage="data-loader")
     torch.manual_seed(dist.get_rank())  # Each rank has its own data, and its own weights until DDP evens them out.
     samples = TensorDataset(torch.randn(BATCH, FEATURES), torch.randn(BATCH, 1))
-    [(inputs, targets)] = DataLoader(samples, batch_size=BATCH, num_workers=1)
+    with _allowing(seconds_to_import, tell):  # A worker that is spawned imports torch again.
+        [(inputs, targets)] = DataLoader(samples, batch_size=BATCH, num_workers=1)
 
     tell(stage="ddp-step")
     model = torch.nn.Sequential(torch.nn.Linear(FEATURES, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1)).to(device)
+    with _allowing(seconds_to_import, tell):  # The first optimiser imports torch's compiler, which DDP needs too.
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     home = next(model.parameters()).device
     parallel = torch.nn.parallel.DistributedDataParallel(model, device_ids=None if home.type == "cpu" else [home])
     tell()
@@ -49,10 +70,7 @@ def train_one_step(tell: Callable[..., None], device: Any) -> None:
         if not error <= TOLERANCE:  # Also true of NaN.
             tell(wrong_sum=f"after DDP's backward pass, gradients differ from {what} by {error:.1%} of the largest")
             return
-    tell()
-    with torch.no_grad():  # torch.optim would import the compiler, which takes seconds.
-        for parameter in model.parameters():
-            parameter -= 0.01 * parameter.grad
+    optimizer.step()
     tell(gradients=got.numel())
 
 
@@ -78,9 +96,9 @@ def measure_bandwidth(tell: Callable[..., None], device: Any, most_bytes: int) -
         return min(timings[1:])
 
     tell(stage="bandwidth")
-    memory_of = getattr(getattr(torch, device.type, None), "mem_get_info", None)
-    room = min(most_bytes, memory_of(device)[0] // 4) if memory_of else most_bytes
-    room = -largest_among_ranks(-room)
+    with contextlib.suppress(AttributeError, RuntimeError):  # Not on a CPU, in old releases or on every XPU.
+        most_bytes = min(most_bytes, getattr(torch, device.type).mem_get_info(device)[0] // 4)
+    room = -largest_among_ranks(-most_bytes)
     all_reduces: list[tuple[int, float]] = []
     size = MIB
     while not all_reduces or (size <= room and all_reduces[-1][1] < SLOWEST_STEP):
@@ -89,8 +107,8 @@ def measure_bandwidth(tell: Callable[..., None], device: Any, most_bytes: int) -
     tell(all_reduces=all_reduces)
 
     rank, size, pairs = dist.get_rank(), min(PAIR_BYTES, all_reduces[-1][0]), []
-    for round in _rounds(dist.get_world_size()):
-        for pair, group in [(pair, dist.new_group(list(pair))) for pair in round]:
+    for disjoint in _rounds(dist.get_world_size()):
+        for pair, group in [(pair, dist.new_group(list(pair))) for pair in disjoint]:
             if rank in pair:
                 pairs.append((sum(pair) - rank, size, best_seconds(size, group=group)))
                 dist.destroy_process_group(group)

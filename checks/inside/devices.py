@@ -25,7 +25,7 @@ def read_devices(tell: Callable[..., None], vendor: str) -> None:
         warnings.simplefilter("always")
         available = module.is_available()
     said = [str(each.message) for each in warned if "initialization" in str(each.message)]
-    tell(available=bool(available), error=said[0].partition(" (Triggered internally")[0] if said else None)
+    tell(available=bool(available), error=re.split(r" \(Triggered| Please ", said[0])[0] if said else None)
     if available and vendor != "nvidia":
         tell(devices=[{"name": module.get_device_name(index)} for index in range(module.device_count())])
 
