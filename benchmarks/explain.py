@@ -40,7 +40,7 @@ def training_output(size, new_text_every=200):
         elif step % 101 == 0:
             line = f"{stamp} [INFO] saved checkpoints/{chance.getrandbits(128):032x}.pt"
         elif step % 10 == 0:
-            line = f"{step % 100:3}%|{'█' * (step % 100 // 10):10}| {step}/9000000 [10:02<59:41, {chance.random():.2f}it/s]"
+            line = f"{step % 100:3}%|{'█' * (step % 100 // 10):10}| {step}/9000000 [10:02, {chance.random():.2f}it/s]"
         else:
             numbers = f"loss {chance.random() * 5:.4f} lr {chance.random() / 1000:.2e} top1_error {chance.random():.3f}"
             line = f"[rank{step % 8}]: {stamp} [INFO] epoch {step // 5000} step {step} {numbers}"

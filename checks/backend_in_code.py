@@ -58,7 +58,7 @@ def _receiver(source: PythonSource, node: ast.AST) -> str:
         target = parent.targets[0] if isinstance(parent, ast.Assign) else parent.target
         return source.segment(target)
     if isinstance(parent, ast.Dict) and node in parent.values:
-        return text_of(parent.keys[parent.values.index(node)])  # type: ignore[arg-type]
+        return text_of(parent.keys[parent.values.index(node)])
     if isinstance(parent, ast.arguments):
         positional = zip(reversed([*parent.posonlyargs, *parent.args]), reversed(parent.defaults))
         return next(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from ddpdoctor import Case
 from ddpdoctor.scan import PythonSource, text_of
@@ -32,7 +32,7 @@ def is_guarded(source: PythonSource, node: ast.expr, case: Case, alternative: st
             if outcome is not None:
                 if outcome != (child in body):
                     return True
-            elif _asks_the_machine(source, parent.test) or _mentions(orelse if child in body else body, alternative):
+            elif _is_a_choice(source, parent.test) or _mentions(orelse if child in body else body, alternative):
                 return True
     return any(_mentions(branch, alternative) for branch in _machines_branches(source, node, case))
 
@@ -74,6 +74,11 @@ def _outcome(source: PythonSource, test: ast.expr, case: Case) -> bool | None:
     return None
 
 
+def _is_a_choice(source: PythonSource, test: ast.expr) -> bool:
+    """Under `if backend == "nccl":` the choice was made elsewhere."""
+    return _asks_the_machine(source, test) or _mentions([test], "nccl|gloo")
+
+
 def _asks_the_machine(source: PythonSource, test: ast.expr) -> bool:
     """In the test itself, or where a name that it uses was given its value."""
     names = {each.id for each in ast.walk(test) if isinstance(each, ast.Name)}
@@ -85,7 +90,7 @@ def _asks_the_machine(source: PythonSource, test: ast.expr) -> bool:
     return any(ABOUT_THE_MACHINE.search(source.segment(each)) for each in (test, *assigned))
 
 
-def _mentions(nodes: list[ast.AST] | list[ast.ExceptHandler], pattern: str) -> bool:
+def _mentions(nodes: Iterable[ast.AST], pattern: str) -> bool:
     words = (text_of(each) or getattr(each, "attr", "") for node in nodes for each in ast.walk(node))
     return any(re.fullmatch(pattern, word, re.IGNORECASE) for word in words)
 

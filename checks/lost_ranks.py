@@ -140,7 +140,8 @@ PEER_DIED = Problem(
             "Read error [10.0.0.1]:2043: Connection reset by peer",
         ),
         Signature(
-            r"remote process exited or there was a network error|Failed to recv, got 0 bytes",
+            r"remote process exited or there was a network error|Failed to recv, got 0 bytes"
+            r"|Call to (?:recv|send) .{0,80}?failed : (?:Broken pipe|Connection reset)",
             "Failed to recv, got 0 bytes. Connection was likely closed.",
         ),
     ],
@@ -174,13 +175,15 @@ NO_CAUSE_IN_LOG = Problem(
             "Sending process 484383 closing signal SIGTERM",
         ),
         Signature(
-            r"\) exited unexpectedly|Engine core initialization failed|Engine process failed to start"
+            r"DataLoader worker .{0,60}?exited unexpectedly|Engine core initialization failed|Engine process failed to start"
             r"|WorkerProc initialization failed|EngineDeadError|ActorDiedError|RayActorError",
             "DataLoader worker (pid(s) 12) exited unexpectedly",
         ),
         Signature(
-            r"(?P<nccl>nccl(?:System|Internal|UnhandledCuda|Remote)Error:|ncclInvalid(?:Usage|Argument):|NCCL failure)",
+            r"(?P<nccl>nccl(?:System|Internal|UnhandledCuda|Remote)Error:|ncclInvalid(?:Usage|Argument):|NCCL failure"
+            r"|NCCL error(?: \d|:| in:)|NCCL WARN Cuda failure)",
             "ncclSystemError: System call (e.g. socket, malloc) or external library call failed",
+            tier=Tier.SYMPTOM,
         ),
     ],
     remedies=_get_a_cause,

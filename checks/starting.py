@@ -6,7 +6,7 @@ import ast
 import re
 from typing import Iterator
 
-from ddpdoctor import Case, Problem, Remedy, Signature, Step
+from ddpdoctor import Case, Problem, Remedy, Signature, Step, Tier
 from ddpdoctor.scan import Place, PythonSource, Severity, Source, argument, scan_rule, text_of
 
 from .torch_build import TorchBuild
@@ -48,7 +48,7 @@ LOCAL_RANK_ARG = Problem(
     signatures=[
         Signature(r"unrecognized arguments: .{0,300}?--local[-_]rank", "error: unrecognized arguments: --local-rank=0"),
         Signature(
-            r"(?:not used by the HfArgumentParser: .{0,300}?|No such option:? '?|Unknown command line flag ')"
+            r"(?:not used by the HfArgumentParser: .{0,300}?|No such option:? '?|Unknown command line flag '|Override ')"
             r"-{0,2}local[-_]rank",
             "Some specified arguments are not used by the HfArgumentParser: ['--local-rank=0']",
         ),
@@ -72,6 +72,11 @@ FORK_AFTER_CUDA_INIT = Problem(
     why="CUDA doesn't survive a fork. An import or torch.cuda.is_available() can be enough to start it.",
     signatures=[
         "Cannot re-initialize CUDA in forked subprocess",
+        Signature(
+            r"(?:CUDA error:|cuda runtime error \(3\) :) initialization error",
+            "CUDA error: initialization error",
+            tier=Tier.SYMPTOM,
+        ),
         Signature(
             r"CUDA (?:has been|was) initialized before|can't create new processes if CUDA is already initialized",
             "CUDA has been initialized before the `notebook_launcher` could create a forked subprocess",

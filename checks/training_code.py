@@ -22,6 +22,8 @@ MACHINE_ERRORS = (
     r"(?i)dist\w+error|::|memory|timeout|connection|brokenpipe|eof|interrupt|exit|accelerator|^ray\.|^socket\."
 )
 MACHINERY = r"torch/(?:distributed|cuda|multiprocessing)/|/multiprocessing/|/(?:socket|subprocess|selectors)\.py"
+NAMES = r"'[^']*'|\"[^\"]*\"|/\S*"
+TENSOR_CODE = r"/torch/(?:nn|autograd|optim|functional|_?tensor|utils/data/_utils/collate)|/modeling_\w+\.py"
 DISTRIBUTIONS = {
     "cv2": "opencv-python",
     "PIL": "pillow",
@@ -35,17 +37,16 @@ def _is_a_mistake_in_the_code(raised: Raised) -> bool:
     """An error about the machine is not the code's fault, even where the code's own call is the last frame."""
     last = raised.frames[-1] if raised.frames else None
     is_mistake = bool(re.search(MISTAKES, raised.type))
-    without_paths = re.sub(r"""'[^']*'|"[^"]*"|\S*/\S*(?<!\.so)""", "", raised.message.partition("\n")[0])
-    is_about_the_machine = re.search(ABOUT_THE_MACHINE, without_paths if is_mistake else raised.message)
+    message = raised.message.partition("\n")[0][:1000]
+    # In a mistake, a quoted name or a path is the user's own word: 'Namespace' object has no attribute 'gpu'.
+    is_about_the_machine = re.search(ABOUT_THE_MACHINE, re.sub(NAMES, "", message) if is_mistake else message)
     if is_about_the_machine or re.search(MACHINE_ERRORS, raised.type):
         return False
     if last is None or last.is_users:
         return is_mistake or last is not None
     if re.search(MACHINERY, last.posix_path):
         return is_mistake and (raised.type.endswith(("TypeError", "PicklingError")) or "pickle" in raised.message)
-    return is_mistake or (
-        raised.type == "RuntimeError" and "/torch/" in last.posix_path and "/_" not in last.posix_path
-    )
+    return is_mistake or (raised.type == "RuntimeError" and bool(re.search(TENSOR_CODE, last.posix_path)))
 
 
 def _install_it(case: Case) -> Iterator[Remedy]:
@@ -135,8 +136,15 @@ USER_CODE_ERROR = Problem(
         "has been modified by an inplace operation",
         "does not require grad and does not have a grad_fn",
         Signature(
-            r": error: (?:the following arguments are required|argument -|unrecognized arguments: (?!.{0,300}--local.rank))",
+            r": error: (?:the following arguments are required|argument -"
+            r"|unrecognized arguments: (?!.{0,300}--local.rank))",
             "train.py: error: the following arguments are required: --config",
+        ),
+        Signature(
+            r"is invalid for input of size|Sizes of tensors must match|expected input\[|stack expects each tensor"
+            r"|expected scalar type \w{1,12} but found|must have the same dtype|Input type \(.{1,40}\) and weight type"
+            r"|Trying to backward through the graph a second time|Expected input batch_size",
+            "shape '[2, 3]' is invalid for input of size 8",
         ),
         Signature(r": can't open file '", "python: can't open file 'train.py'"),
     ],
@@ -221,7 +229,7 @@ FIRST_COLLECTIVE_FAILED = Problem(
         Signature(
             r"expects same model across all ranks, but Rank \d+ has \d+ params, "
             r"while rank \d+ has inconsistent (?:0|-\d+|\d{7,}) params",
-            "DDP expects same model across all ranks, but Rank 2 has 363 params, while rank 0 has inconsistent 0 params",
+            "expects same model across all ranks, but Rank 2 has 363 params, while rank 0 has inconsistent 0 params",
             tier=Tier.SYMPTOM,
         )
     ],

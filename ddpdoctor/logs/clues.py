@@ -13,7 +13,7 @@ from ddpdoctor.logs.lines import Line, lines_of
 from ddpdoctor.logs.rules import ExceptionRule, Frame, Inconclusive, KnownPackages
 from ddpdoctor.logs.setting import Setting
 from ddpdoctor.logs.sieve import passages
-from ddpdoctor.logs.tracebacks import Said, Thrown, Voice, voices_in
+from ddpdoctor.logs.tracebacks import PROGRESS, Said, Thrown, Voice, voices_in
 from ddpdoctor.model.problem import Problem
 from ddpdoctor.model.signature import Signature, Tier, groups, squash
 from ddpdoctor.plugins.catalog import Catalog
@@ -22,7 +22,11 @@ LONGEST_QUOTE = 400
 MOST_LINES_QUOTED = 4
 STEPS_THAT_SHOW_PROGRESS = 3
 LINES_TO_THE_NEXT_TIME = 60
-PROGRESS = re.compile(r"(?i)loss\w*['\"]?[ :=]+\d|\b(?:epoch|step|iter|iteration)[ :=\[(]+\d")
+LAST_WORDS = 3
+FATAL = (
+    r"(?i:(?:\S{1,80}: )?(?:fatal )?error: +[^\d\s])|.{1,200}: command not found"
+    r"|(?:.{0,200}\d )?(?:Killed|Aborted|Terminated|Segmentation fault|Bus error)(?: {2}| \(|$)"
+)
 FINISHED = r"(?i)\b(?:training (?:is )?(?:complete|finished|done)|(?:finished|end of) training|exits successfully)"
 TIME = r"(?:\b[IWEF](\d\d?)(\d\d) |\d{4}[-/](\d\d)[-/](\d\d)[T _])(\d\d:\d\d:\d\d)(?:[.,](\d+))?"
 
@@ -37,7 +41,7 @@ class Clue(NamedTuple):
     """None for an exception that nothing recognises."""
     tier: Tier
     form: str
-    """exception, handled (another exception took its place), message or warning."""
+    """exception, handled (another exception took its place), message, last words or warning."""
     log: str
     quotes: tuple[Quote, ...]
     details: Mapping[str, str]
@@ -80,6 +84,7 @@ class Reading:
         self._clues: dict[object, list[Clue]] = {}
         self._steps: deque[int] = deque(maxlen=STEPS_THAT_SHOW_PROGRESS)
         self._finished_at = 0
+        self._last_error: Clue | None = None
         self._ended_by_launcher: deque[str] = deque(maxlen=256)
         self._lines: list[Line] = []
         for passage in passages(self.source, knowledge.needles):
@@ -87,7 +92,8 @@ class Reading:
         self._lines = []
 
     def clues(self) -> list[Clue]:
-        return [clue for kept in self._clues.values() for clue in kept]
+        kept = [clue for each in self._clues.values() for clue in each]
+        return kept + [self._last_error] if self._last_error else kept
 
     def trained_on_after(self, clue: Clue) -> bool:
         return self.finished_after(clue) or (len(self._steps) == self._steps.maxlen and clue.line < self._steps[0])
@@ -103,11 +109,20 @@ class Reading:
         self._read_launcher(text)
         self._note_progress(voices)
         found = [each for voice in voices for each in self._clues_of(voice)]
-        for clue, said in sorted(found, key=lambda each: each[1].line.number):
-            kept = self._clues.setdefault(
-                (clue.problem, clue.tier, clue.form, bool(clue.user_frame), *clue.details), []
-            )
-            kept[1:] = [clue]
+        for clue in sorted(found, key=lambda clue: clue.line):
+            kind = (clue.problem, clue.tier, clue.form, bool(clue.user_frame), *clue.details)
+            self._clues.setdefault(kind, [])[1:] = [clue]
+        self._last_error = self._error_at_the_end(voices)
+
+    def _error_at_the_end(self, voices: list[Voice]) -> Clue | None:
+        """Jobs log errors and go on, but a log whose last words are one is not that of a job that went well."""
+        ends = (said for voice in voices for said in voice.said[-LAST_WORDS:])
+        for said in sorted(ends, key=lambda said: said.line.number)[-LAST_WORDS:]:
+            if not (said.is_warning or said.thrown) and (
+                said.line.level in ("E", "C", "F") or re.match(FATAL, said.text)
+            ):
+                return self._clue(None, Tier.ECHO, [said], None, {})._replace(form="last words")
+        return None
 
     def _read_launcher(self, text: str) -> None:
         if "closing signal" in text:
@@ -133,17 +148,18 @@ class Reading:
         ends = (said for said in plain[:50] if "raining" in said.text or "successfully" in said.text)
         self._finished_at = next((said.line.number for said in ends if re.search(FINISHED, said.text)), 0)
 
-    def _clues_of(self, voice: Voice) -> Iterator[tuple[Clue, Said]]:
+    def _clues_of(self, voice: Voice) -> Iterator[Clue]:
         recognised: set[Thrown | None] = set()
         for problem, signature, match, spanned in self._matches(voice.said):
             said = next((each for each in spanned if each.thrown), spanned[0])
             tier = problem.tier if signature.tier is None else signature.tier
-            # A harmless line or a launcher's may follow an exception without being part of its message.
-            is_aside = tier == Tier.NOISE or problem is self._knowledge.inconclusive
-            thrown = said.thrown if said.thrown and (not is_aside or said is said.thrown.message[0]) else None
+            thrown = said.thrown
+            if thrown and (tier == Tier.NOISE or problem is self._knowledge.inconclusive):
+                # Neither accounts for an exception, unless that is a wrapper around the failure of another process.
+                thrown = thrown if tier == Tier.ECHO and said is thrown.message[0] else None
             recognised.add(thrown)
             if any(each.line.is_own for each in spanned) and not self._is_launchers_victim(said, problem):
-                yield self._clue(problem, tier, spanned, thrown, groups(match), match[0]), said
+                yield self._clue(problem, tier, spanned, thrown, groups(match), match[0])
         for thrown in voice.exceptions:
             first = thrown.message[0]
             if thrown not in recognised and first.line.is_own and not thrown.is_harmless:
@@ -151,10 +167,10 @@ class Reading:
                 rule = next((rule for rule in self._knowledge.exception_rules if rule.applies(raised)), None)
                 named, tier = (rule.problem, rule.problem.tier) if rule else (None, Tier.ECHO)
                 details = {"type": raised.type, "error": raised.message[:LONGEST_QUOTE]}
-                yield self._clue(named, tier, thrown.message[:1], thrown, details), first
+                yield self._clue(named, tier, thrown.message[:1], thrown, details)
         if voice.unfinished and voice.unfinished.is_own:
             start = Said(voice.unfinished, voice.unfinished.text, voice.unfinished.speaker, None, False)
-            yield self._clue(self._knowledge.inconclusive, Tier.ECHO, [start], None, {}), start
+            yield self._clue(self._knowledge.inconclusive, Tier.ECHO, [start], None, {})
 
     def _matches(self, said: list[Said]) -> Iterator[tuple[Problem, Signature, re.Match[str], list[Said]]]:
         pieces = [squash(each.text) for each in said]

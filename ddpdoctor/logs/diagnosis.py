@@ -8,7 +8,7 @@ from ddpdoctor.logs.clues import Clue, Reading
 from ddpdoctor.model.problem import Problem, Severity
 from ddpdoctor.model.signature import Tier
 
-FORMS = ("exception", "message", "handled", "warning")
+FORMS = ("exception", "message", "handled", "warning", "last words")
 
 
 class Diagnosis(NamedTuple):
@@ -35,7 +35,7 @@ def diagnose(readings: Sequence[Reading], inconclusive: Problem | None, known_to
                 outlived.add(id(clue))
             # Buffered output can put training steps after a traceback, so only a job's good end clears one.
             was_got_over = id(clue) in outlived and (
-                clue.form == "message" or (reading.finished_after(clue) and last_sign < clue.line)
+                clue.form in ("message", "last words") or (reading.finished_after(clue) and last_sign < clue.line)
             )
             (warnings if clue.form == "warning" or clue.tier == Tier.NOISE or was_got_over else errors).append(clue)
 
@@ -44,7 +44,7 @@ def diagnose(readings: Sequence[Reading], inconclusive: Problem | None, known_to
 
     def weight(clue: Clue) -> tuple[object, ...]:
         # Among echoes and symptoms, what came first counts, in whatever form.
-        form = FORMS.index(clue.form) if clue.tier == Tier.CAUSE or clue.form == "handled" else 0
+        form = FORMS.index(clue.form) if clue.tier == Tier.CAUSE or clue.form in ("handled", "last words") else 0
         when = (clue.time if by_time else "", order[clue.log], clue.line)
         return clue.tier, id(clue) in outlived, form, *when, clue.problem is None, -len(clue.details)
 
@@ -54,7 +54,8 @@ def diagnose(readings: Sequence[Reading], inconclusive: Problem | None, known_to
     live_warnings = [clue for clue in warnings if id(clue) not in outlived and clue.tier != Tier.NOISE]
     cause = _root_cause(errors, live_warnings) if failed else None
     if cause is None:
-        support = [*(clue for clue in errors if clue.problem is None), *sorted(signs, key=weight)]
+        unknown = (clue for clue in errors if clue.problem is None and not (signs and clue.form == "last words"))
+        support = [*unknown, *sorted(signs, key=weight)]
     else:
         support = [clue for clue in (*errors, *live_warnings) if _supports(clue, cause)]
     return Diagnosis(failed, cause, support, _others(cause, errors, warnings))
@@ -100,7 +101,11 @@ def _others(cause: Clue | None, errors: list[Clue], warnings: list[Clue]) -> lis
         is_catch_all = clue.details.keys() >= {"type", "error"}
         if clue.tier == Tier.NOISE:
             others.append((clue, "info"))
-        elif cause is None or (clue.tier == Tier.CAUSE and not is_catch_all and clue.form != "handled"):
+        elif cause and (clue.log, clue.line, clue.tier) == (cause.log, cause.line, Tier.SYMPTOM):
+            others.append((clue, "warning"))
+        elif (cause is None and not is_error) or (
+            clue.tier == Tier.CAUSE and not is_catch_all and clue.form != "handled"
+        ):
             others.append((clue, "error" if cause and is_error and clue.form == "exception" else "warning"))
         else:
             continue

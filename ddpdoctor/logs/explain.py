@@ -172,6 +172,8 @@ class _Writer:
         where = f"line {clue.line}" + (f" in {clue.log}" if len(self._readings) > 1 else "")
         if severity == "error":
             summary = f"{clue.speaker.capitalize() or 'The log'} also reports this, at {where}."
+        elif self._lead and (clue.log, clue.line) == (self._lead.log, self._lead.line):
+            summary = f"This can be behind the error at {where}, but a log can't prove it."
         else:
             summary = f"Seen at {where}. Nothing shows that it stopped the job."
         evidence = (self._quote(clue.log, number, text) for number, text in clue.quotes)

@@ -10,6 +10,7 @@ from ddpdoctor.logs.blocks import decode
 from ddpdoctor.logs.sieve import Passage
 
 NARROWEST_TERMINAL, WIDEST_TERMINAL = 30, 400
+SHORTEST_FLATTENED = 200
 # Colours and cursor movements: real, or as a pager, syslog, JSON or a web page spelled them.
 ESCAPES = (
     r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|\#033|[␛←\ufffd])\[[\d;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)"
@@ -25,7 +26,8 @@ PREFIX = re.compile(
   | [ ]{0,3}(?P<task>\d{1,5}):(?=[ ]|$)
   | \[?(?P<glog>[IWEF])(?:\d{3,4}[ ][\d:.]+)?[ ](?:\d+[ ])?[^\s\]]+:\d+\]
   | \[?(?P<level>DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL)(?:\]:?|:(?:[\w.]+:)?|[ ]+[-|]|(?=[ ]+\d\d-))
-  | \[?(?:\d{4}[-/])?\d\d[-/]\d\d[T _]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?\]?:?(?:[ ][-|](?=[ ])|[ ]std\w+[ ][FP])?
+  | \[?(?:\d{4}[-/])?\d\d[-/]\d\d[T _]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?(?:[ ]TP\d+)?\]?:?
+    (?:[ ][-|](?=[ ])|[ ]std\w+[ ][FP])?
   | \[?\d\d:\d\d:\d\d[\d.,]*\]?
   | \((?:[\w.]+[ ])?pid=\d+[^)]{0,60}\)
   | \[(?!Errno|WinError|enforce|c10d)[\w./-]+(?::\d+)?\]:?(?=[ ]|$|[A-Z])
@@ -37,6 +39,7 @@ PREFIX = re.compile(
     )""",
     re.VERBOSE,
 )
+BEFORE_A_RECORD = r" (?=\[rank\d+\]:|\[?[IWE]\d{3,4} \d\d:|\[[WE] |(?:ERROR|WARNING|INFO):\w|\[\d{4}-\d\d-\d\d )"
 STARTS_A_LINE = re.compile(r'\s*(?:File "|Traceback \(|[\w.]+(?:Error|Exception)(?::|$)|[=*│╭╰-]{3}|│)| {2}')
 
 
@@ -57,9 +60,8 @@ class Line:
 
 
 def lines_of(passage: Passage) -> list[Line]:
-    parts = [([passage.before], False), (passage.blocks, True), ([passage.after], False)]
     lines = []
-    for blocks, is_own in parts:
+    for blocks, is_own in (([passage.before], False), (passage.blocks, True), ([passage.after], False)):
         present = [block for block in blocks if block]
         if present:
             text = _plain(decode(b"".join(block.data for block in present)))
@@ -81,7 +83,7 @@ def _plain(text: str) -> str:
 def _numbered(text: str, first: int) -> Iterator[tuple[int, str]]:
     rows = text.split("\n")
     for number, row in enumerate(rows if rows[-1] else rows[:-1], first):
-        for piece in _unquoted(row).rstrip("\r").split("\r"):
+        for piece in _unflattened(_unquoted(row)).rstrip("\r").split("\r"):
             yield number, piece
 
 
@@ -98,6 +100,13 @@ def _unquoted(row: str) -> str:
         lambda found: meant.get(found[1], found[1]),
         record[1] if record else row,
     )
+
+
+def _unflattened(row: str) -> str:
+    """Where line breaks were lost, the records after an error still begin with their stamps."""
+    starts = [row.find(mark) for mark in ("Traceback (", 'File "', "Error: ")] if len(row) > SHORTEST_FLATTENED else []
+    start = min((each for each in starts if each >= 0), default=None)
+    return row if start is None else row[:start] + re.sub(BEFORE_A_RECORD, "\r", row[start:])
 
 
 def _unwrapped(lines: list[Line]) -> list[Line]:

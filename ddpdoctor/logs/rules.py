@@ -48,7 +48,10 @@ class ExceptionRule(Contribution):
 
 
 class Inconclusive(Contribution):
-    """The problem of a failed job whose log holds no cause. Its signatures are the signs that a job failed."""
+    """The problem of a failed job whose log holds no cause. Its signatures are the signs that a job failed.
+
+    Those of the tier ECHO mark wrappers, which only pass on another process's failure.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem

@@ -106,7 +106,7 @@ class Setting:
         start = dashed.find(name)
         while start >= 0 and name not in self._versions:
             stated = STATED_VERSION.match(dashed, start + len(name))
-            if stated and not re.search(r"(?:envs/|[\w-])(?<!py)$|[\w/-]py$", dashed[max(0, start - 5) : start]):
+            if stated and not re.search(r"(?:envs/|[\w-])(?<!py)\Z|[\w/-]py\Z", dashed[max(0, start - 5) : start]):
                 self._versions[name] = stated[1]
             start = dashed.find(name, start + 1)
 

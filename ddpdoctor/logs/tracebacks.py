@@ -26,12 +26,14 @@ OTHER_FRAMES = (
 NAME = r"(?:[a-z_][\w]{0,60}\.){0,8}_?(?:[A-Z]\w{0,60}(?:Error|Exception|Interrupt)|Exception)"
 EXCEPTION = re.compile(rf"(?<![\w.\"'`])(?P<type>{NAME})(?:\s*:(?!:)|$)")
 ANY_EXCEPTION = r"(?P<type>(?:[a-z_]\w*\.)*[A-Z][a-z]+[A-Z]\w+|(?:[a-z_]\w*\.)+(?:[A-Z]\w+|\w*error|timeout))(?::|$)"
+NATIVE_EXCEPTION = r"^terminate called after throwing an instance of '(.{1,80}?)'|terminated with (exception):"
 NUMBERED_SOURCE = re.compile(r"\s*(?:-+> ?(?P<current>\d+)|\d+)(?: |$)|\s*\(\.\.\.")
 CODE = re.compile(
     r"\s*(?:(?:raise|assert|return|import|from|if|elif|for|while|with|yield|await|except)\b"
     r"|[\w.\[\], ]{1,80} [-+*]?= |[\w.]+\((?!\):)|f?[\"']|[~^]+$)"
 )
 ALWAYS_CODE = re.compile(r"\s*(?:raise [\w.]+\(|(?:print|warnings\.warn|logg\w+\.\w+)\(|(?:el)?if .{0,200}:$)")
+PROGRESS = re.compile(r"(?i)loss\w*['\"]?[ :=]+\d|\b(?:epoch|step|iter|iteration)[ :=\[(]+\d")
 CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
 PASSED_OVER = ("Exception ignored ", "--- Logging error ---", "Error in atexit", "Error processing line ")
 WARNS = re.compile(r"(?:Warning|WARNING|\bwarning)\b")
@@ -204,11 +206,9 @@ class Voice:
             self._thrown.message.append(said)
 
     def _exception_in(self, text: str) -> str | None:
-        native = (
-            re.match(r"terminate called after throwing an instance of '(.{1,80}?)'", text) if text[0] == "t" else None
-        )
+        native = "terminate" in text and re.search(NATIVE_EXCEPTION, text[:1000])
         if native:
-            return native[1]
+            return native[1] or native[2]
         found = None
         if "Error" in text or "Exception" in text or "Interrupt" in text:
             found = EXCEPTION.search(text, 0, 1000) if self._stack else EXCEPTION.match(text)
@@ -220,7 +220,8 @@ class Voice:
 
     def _continues(self, thrown: Thrown, line: Line, warns: bool) -> bool:
         is_another_record = line.level not in ("", thrown.message[0].line.level) or warns or "exitcode" in line.text
-        return len(thrown.message) < MOST_MESSAGE_LINES and not is_another_record
+        is_training = bool(PROGRESS.search(line.text, 0, 100)) or "raining" in line.text[:30]
+        return len(thrown.message) < MOST_MESSAGE_LINES and not is_another_record and not is_training
 
     def _note_announcement(self, text: str) -> None:
         """Launchers name a rank, then quote what became of it."""
@@ -256,7 +257,8 @@ def _pieces(text: str) -> Iterator[str]:
         is_head = found["path"] or found[0].startswith(HEADER)
         between = text[start : found.start()]
         is_indented = start == 0 and not between.strip()
-        if between.strip():
+        is_ipythons_header = found[0] == HEADER and " " not in between.strip()
+        if between.strip() and not is_ipythons_header:
             yield between
         start = 0 if is_indented else found.start()
         if is_head:

@@ -108,7 +108,7 @@ def _ignores_in(folder: str, name: str = ".gitignore") -> Iterator[tuple[str, An
         return
     from pathspec import GitIgnoreSpec
 
-    valid = []
+    valid: list[Any] = []
     for line in lines:
         with contextlib.suppress(ValueError, re.error):  # git passes over a pattern that it can't read.
             valid += GitIgnoreSpec.from_lines([line]).patterns

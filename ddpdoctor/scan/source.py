@@ -29,6 +29,7 @@ class Setting(NamedTuple):
     """A plain value in a YAML file."""
 
     keys: tuple[str, ...]
+    """The last few that lead to it, with "-" for an item of a list."""
     value: str
     line: int
     start: int
@@ -68,7 +69,7 @@ class Source:
             keys, in_mapping, key = opened[-1]
             is_key = in_mapping and key is None
             opened[-1][2] = getattr(event, "value", "") if is_key else None
-            keys = keys if key is None else (*keys[-8:], key)
+            keys = (*keys[-8:], "-" if key is None else key)
             start, end = event.start_mark, event.end_mark
             if isinstance(event, yaml.CollectionStartEvent):
                 opened.append([keys, isinstance(event, yaml.MappingStartEvent), None])
@@ -123,8 +124,7 @@ class PythonSource(Source):
             node = self.parents[node]
 
     def segment(self, node: ast.expr | ast.stmt) -> str:
-        before, text, after = self._around(node)
-        return text
+        return self._around(node)[1]
 
     def replaced(self, node: ast.expr | ast.stmt, text: str) -> tuple[str, ...]:
         """The node's whole lines, with `text` in its place."""

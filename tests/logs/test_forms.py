@@ -1,0 +1,231 @@
+"""A log gives the same answer however it was saved or pasted."""
+
+import bz2
+import gzip
+import html
+import io
+import json
+import lzma
+import re
+import textwrap
+from itertools import zip_longest
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rich.console import Console
+from rich.traceback import Traceback
+
+from ddpdoctor import UsageError
+from ddpdoctor.logs.blocks import BLOCK_BYTES, BlockReader
+from tests.logs.reading import NO_NCCL, PEER_CLOSED, codes, explain, launcher, prefixed, steps, traceback
+
+LOGS = {
+    "nccl-not-built": steps(2) + traceback(NO_NCCL) + launcher(),
+    "user-code-error": traceback(
+        "KeyError: 'labels'", source='raise Oops("CUDA out of memory. Tried to allocate")'
+    ).replace("distributed/distributed_c10d", "nn/modules/module")
+    + launcher(),
+}
+PREFIXES = [
+    "[rank1]: ",
+    "[default1]:",
+    "[trainer1|1]:[rank1]: ",
+    "[1,1]<stderr>:",
+    " 1: ",
+    "gpu-07: ",
+    "[stderr]",
+    "stderr: ",
+    "2025-03-01T10:00:00.123456789Z ",
+    "2025-03-01T10:00:00.123456789Z stderr F ",
+    "[2025-03-01 10:00:00,123] [ERROR] ",
+    "2025-03-01 10:00:00,123 - trainer - ERROR - ",
+    "Mar 01 10:00:00 gpu-07 python[81]: ",
+    "[pod/job-worker-0/pytorch] ",
+    "trainer-1  | ",
+    "\x1b[36m(RayTrainWorker pid=81, ip=10.0.0.2)\x1b[0m ",
+    "(APIServer pid=1) (EngineCore_DP0 pid=68) ERROR 02-06 16:34:06 [core.py:936] ",
+    "E0422 05:07:49.013000 204 torch/distributed/elastic/multiprocessing/api.py:732] ",
+    "> ",
+    "> > ",
+    "    ",
+]
+
+
+def cut_at(width):
+    return lambda log: "".join(f"{part}\n" for line in log.splitlines() for part in re.findall(f".{{1,{width}}}", line))
+
+
+TEXT_FORMS = {
+    **{f"prefix {prefix!r}": lambda log, prefix=prefix: prefixed(log, prefix) for prefix in PREFIXES},
+    **{f"cut at {width}": cut_at(width) for width in (40, 57, 80)},
+    "prefixed and cut": lambda log: cut_at(64)(prefixed(log, "[rank1]: ")),
+    "word wrap": lambda log: "\n".join(textwrap.fill(line, 60, break_on_hyphens=False) for line in log.splitlines()),
+    "flattened": lambda log: " ".join(log.split()),
+    "no indentation": lambda log: re.sub(r"(?m)^ +", "", log),
+    "double spaced": lambda log: log.replace("\n", "\n\n"),
+    "colours": lambda log: re.sub(r"\w+Error|NCCL|line \d+", "\x1b[1;31m\\g<0>\x1b[0m", log),
+    "progress bar": lambda log: log.replace("Traceback", "\r 10%|█  | 1/10\r 20%|██ | 2/10 [00:01<00:04]Traceback", 1),
+    "prose": lambda log: f"Hello! Yesterday it ran.\n\n```console\n$ torchrun train.py\n{log}```\n\nAny idea?\n",
+    "typographic quotes": lambda log: re.sub(r'"(.*?)"', r"“\1”", log).replace("'", "’"),
+    "html": html.escape,
+    "docker json": lambda log: "\n".join(
+        json.dumps({"log": line + "\n", "stream": "stderr"}) for line in log.splitlines()
+    ),
+    "one json string": lambda log: json.dumps({"level": "error", "text": log}),
+}
+BYTE_FORMS = {
+    **{
+        name: lambda log, name=name: log.encode(name)
+        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+    },
+    "crlf": lambda log: log.replace("\n", "\r\n").encode(),
+    "cr": lambda log: log.replace("\n", "\r").encode(),
+    "gzip": lambda log: gzip.compress(log.encode()),
+    "gzip of utf-16": lambda log: gzip.compress(log.encode("utf-16")),
+    "two gzip members": lambda log: gzip.compress(log[:90].encode()) + gzip.compress(log[90:].encode()),
+    "bzip2": lambda log: bz2.compress(log.encode()),
+    "xz": lambda log: lzma.compress(log.encode()),
+    "hole of NULs": lambda log: b"\0" * 20_000 + log.encode(),
+    "utf-16 appended": lambda log: log[:9].encode() + log[9:].encode("utf-16-le"),
+}
+
+
+def answer(log):
+    report = explain(log)
+    frame = report.facts["log"]["user_frame"]
+    return [finding.code for finding in report.findings], frame and (frame["path"], frame["line"])
+
+
+@pytest.mark.parametrize("code", LOGS)
+@pytest.mark.parametrize("form", TEXT_FORMS)
+def test_pasted(form, code):
+    assert answer(TEXT_FORMS[form](LOGS[code])) == ([code], ("/home/ada/project/engine/setup.py", 17))
+
+
+@pytest.mark.parametrize("form", BYTE_FORMS)
+def test_saved(form):
+    log = LOGS["nccl-not-built"]
+    assert explain(BYTE_FORMS[form](log)).findings[0].evidence == explain(log).findings[0].evidence
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"), [("gbk", "找不到数据集"), ("cp1252", "données déjà lues"), ("utf-16", "数据 é")]
+)
+def test_local_encodings_are_quoted_as_written(encoding, words):
+    log = traceback(f"ValueError: {words}", library=None).encode(encoding)
+    assert f"line 6: ValueError: {words}" in explain(log).findings[0].evidence
+
+
+def test_ranks_that_interleave_by_line_are_told_apart():
+    ranks = [traceback(PEER_CLOSED, rank=0), traceback("IndexError: no such sample", library=None, rank=1)]
+    report = explain("".join(a + b for a, b in zip_longest(*(each.splitlines(True) for each in ranks), fillvalue="")))
+    assert [finding.code for finding in report.findings] == ["user-code-error"]
+    assert report.facts["log"]["first_to_fail"] == "rank 1"
+
+
+def test_ranks_that_interleave_within_a_line():
+    message = NO_NCCL.partition(": ")[2]
+    assert codes(traceback(f"RuntimeErrorRuntimeError: : {message}{message}")) == ["nccl-not-built"]
+
+
+@pytest.mark.parametrize("width", [50, 80, 200])
+def test_a_traceback_by_rich(width, tmp_path):
+    script = tmp_path / "a_rather_long_name_for_a_script.py"
+    script.write_text('note = "CUDA out of memory. Tried to allocate"\nshare = 1 / 0\n')
+    console = Console(file=io.StringIO(), width=width, force_terminal=True)
+    try:
+        exec(compile(script.read_text(), str(script), "exec"), {})
+    except ZeroDivisionError:
+        console.print(Traceback(width=width))
+    assert answer(console.file.getvalue()) == (["user-code-error"], (str(script), 2))
+
+
+@pytest.mark.parametrize(
+    ("frame", "path"),
+    [
+        ("Cell In[3], line 2", "In[3]"),
+        ("<ipython-input-3-a1> in <module>", "<ipython-input-3-a1>"),
+        ("File ~/a.py:2, in f(x)", "~/a.py"),
+    ],
+)
+def test_a_traceback_by_ipython(frame, path):
+    log = f"""{"-" * 75}
+NameError                                 Traceback (most recent call last)
+{frame}
+      1 note = "CUDA out of memory. Tried to allocate"
+----> 2 train(modle)
+
+NameError: name 'modle' is not defined
+"""
+    assert answer(log) == (["user-code-error"], (path, 2))
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(sorted(LOGS)),
+    st.sampled_from(PREFIXES),
+    st.sampled_from(sorted(BYTE_FORMS)),
+    st.integers(0, 700),
+)
+def test_forms_combine_and_line_numbers_hold(code, prefix, form, steps_before):
+    log = prefixed(steps(steps_before) + LOGS[code], prefix)
+    first = explain(BYTE_FORMS[form](log)).findings[0]
+    number, quoted = re.fullmatch(r"line (\d+): (.*)", first.evidence[1]).groups()
+    assert first.code == code
+    assert log.split("\n")[int(number) - 1].endswith(quoted)
+
+
+@settings(max_examples=40)
+@given(st.integers(30, 150))
+def test_any_width_of_terminal(width):
+    assert codes(cut_at(width)(LOGS["nccl-not-built"])) == ["nccl-not-built"]
+
+
+class Trickle(io.BytesIO):
+    def __init__(self, data, most):
+        super().__init__(data)
+        self.most = most
+
+    def read(self, size):
+        return super().read(min(size, self.most))
+
+
+@given(
+    st.lists(st.integers(0, 40_000), max_size=6),
+    st.sampled_from(["utf-8", "utf-16"]),
+    st.booleans(),
+    st.integers(99, 70_000),
+)
+def test_blocks_lose_nothing_and_know_their_line(lengths, encoding, zipped, most):
+    text = "start\n" + "".join(("loss é " * length)[:length] + "\n" for length in lengths)
+    saved = text.encode(encoding)
+    seen = b""
+    for block in BlockReader("log", Trickle(gzip.compress(saved, 1) if zipped else saved, most)):
+        assert block.first_line == seen.count(b"\n") + 1
+        assert len(block.data) <= BLOCK_BYTES
+        seen += block.data
+    assert seen == text.encode()
+
+
+SCRAPS = [
+    *re.split(r"(?<=[ :\n\"])", LOGS["user-code-error"]),
+    *PREFIXES,
+    "│ ",
+    "│ /a",
+    "\r",
+    "\x1b[",
+    "--> 3",
+    "\\n",
+    "\n",
+]
+
+
+@given(st.binary(max_size=200) | st.lists(st.sampled_from(SCRAPS), max_size=80).map("".join))
+def test_anything_gives_a_report_or_one_clear_line(log):
+    try:
+        report = explain(log)
+    except UsageError as error:
+        assert re.fullmatch(r"node0\.log is [^\n]+", str(error))
+    else:
+        assert all(check.status != "crashed" for check in report.checks)

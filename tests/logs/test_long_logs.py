@@ -1,0 +1,70 @@
+"""The middle of a long log is only sieved, and must still give up what it holds."""
+
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ddpdoctor import Problem, Signature
+from ddpdoctor.logs.blocks import BLOCK_BYTES, Block
+from ddpdoctor.logs.clues import Knowledge
+from ddpdoctor.logs.sieve import BLOCKS_AT_EACH_END, passages
+from ddpdoctor.model.signature import squash
+from tests.logs.reading import NO_NCCL, catalog, codes, explain, launcher, steps, traceback
+
+PADDING = "".join(f"{'waiting ' * 60}{number}\n" for number in range(400))
+
+
+def chosen(middle):
+    """Which of these blocks are read closely, when they lie in the middle of a log."""
+    blocks = [b"\n"] * BLOCKS_AT_EACH_END + [each.encode() for each in middle] + [b"\n"] * BLOCKS_AT_EACH_END
+    read = passages((Block(*each) for each in enumerate(blocks)), Knowledge(catalog()).needles)
+    return [block.data.decode() for passage in read for block in passage.blocks if block.data != b"\n"]
+
+
+def test_every_example_gets_through_and_training_does_not():
+    examples = [each.example for problem in catalog().of(Problem) for each in problem.all_signatures() if each.example]
+    alarming = [f"{'.' * 130}{'x' * index}{example}{'.' * 130}\n" for index, example in enumerate(examples)]
+    assert chosen([block for each in alarming for block in (steps(20), each)]) == alarming
+
+
+def test_a_recurring_warning_is_read_only_at_first():
+    assert len(chosen(f"ValueError: skipped sample {number}\n" for number in range(50))) == 2
+
+
+@settings(max_examples=5)
+@given(st.integers(0, 450))
+def test_a_traceback_is_seen_whole_wherever_blocks_end(shift):
+    before = PADDING[: BLOCK_BYTES * 10 - 450 + shift] + "\n"
+    report = explain(before + traceback(NO_NCCL) + PADDING + launcher())
+    assert report.findings[0].evidence[1] == f"line {before.count(chr(10)) + 8}: {NO_NCCL}"
+    assert report.facts["log"]["user_frame"]["line"] == 17
+
+
+def test_one_long_line():
+    log = " ".join((PADDING + traceback(NO_NCCL) + PADDING).split())
+    (finding,) = explain(log).findings
+    assert finding.code == "nccl-not-built"
+    assert all(each.startswith("line 1: ") and len(each) < 500 for each in finding.evidence)
+
+
+@pytest.mark.parametrize("unit", ["a", " ", "[a] ", 'File "', "A.b", "│ /", "1", "\\", "Error: ", "> ", "a.", "(pid=1"])
+def test_repetition_does_not_hide_the_cause(unit):
+    assert codes(f"{unit * (40_000 // len(unit))}\n\n\n\n\n{traceback(NO_NCCL)}")[0] == "nccl-not-built"
+
+
+PATTERNS = st.recursive(
+    st.sampled_from(["ab", "C", "d e", r"\.", r"\d", "[x)|]", "."]),
+    lambda inner: st.tuples(
+        st.sampled_from(["{}{}", "{}|{}", "(?:{})?{}", "(?:{}|{})", "({})+{}", "{}x*{}", "(?!z{}){}"]), inner, inner
+    ).map(lambda parts: parts[0].format(*parts[1:])),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=40)
+@given(PATTERNS, st.data())
+def test_every_match_holds_a_needle(pattern, data):
+    text = data.draw(st.from_regex(re.compile(squash(pattern), re.ASCII), fullmatch=True))
+    assert any(needle in text.lower() for needle in Signature(pattern).needles())

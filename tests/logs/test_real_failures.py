@@ -1,0 +1,96 @@
+"""Whole logs, written by real jobs that fail."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from ddpdoctor import free_port
+from tests.lab.doctor import environment
+from tests.logs.reading import explain
+
+pytestmark = pytest.mark.lab
+
+SCRIPT = """import datetime, os, signal, sys, time
+import torch, torch.distributed as dist
+def start(backend="gloo", seconds=60):
+    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=seconds))
+    return dist.get_rank()
+{}
+"""
+OTHERS_GO_ON = "\ndist.all_reduce(torch.ones(1))"
+UNUSED = """start()
+model = torch.nn.Linear(1, 1)
+model.spare = torch.nn.Parameter(torch.ones(1))
+model = torch.nn.parallel.DistributedDataParallel(model)
+for _ in range(2): model(torch.ones(1)).sum().backward()"""
+# For each: the end of the script, the code, and the rank that fails first, if the log can tell.
+FAILURES = {
+    "own error": ("if start() == 1: {}['labels']" + OTHERS_GO_ON, "user-code-error", "rank 1"),
+    "killed": ("if start() == 1: os.kill(os.getpid(), signal.SIGKILL)\ntime.sleep(30)", "host-oom-kill", "rank 1"),
+    "silent exit": ("if start() == 1: os._exit(7)\ntime.sleep(30)", "no-cause-in-log", "rank 1"),
+    "straggler": (
+        "start()\ngroup = dist.new_group(timeout=datetime.timedelta(seconds=2))\ntime.sleep(30 * dist.get_rank())\ndist.barrier(group)",
+        "collective-timeout",
+        None,
+    ),
+    "hang-up": ("start()\nos.kill(os.getppid(), signal.SIGHUP)\ntime.sleep(30)", "sighup-terminal-closed", None),
+    "unused parameter": (UNUSED, "ddp-unused-parameters", None),
+}
+
+
+def log_of(python, folder, body, *launcher, **variables):
+    (folder / "train.py").write_text(SCRIPT.format(body))
+    command = [str(python), *launcher, "train.py"]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.run(command, cwd=folder, env=environment(**variables), timeout=120, **pipes).stdout
+
+
+def two_ranks(module="run"):
+    return "-m", f"torch.distributed.{module}", "--nproc_per_node=2", f"--master_port={free_port()}"
+
+
+@pytest.mark.parametrize("name", FAILURES)
+def test_under_torchrun(name, tmp_path):
+    body, code, rank = FAILURES[name]
+    log = log_of(sys.executable, tmp_path, body, *two_ranks())
+    report = explain(log)
+    assert [finding.code for finding in report.findings if finding.severity != "info"] == [code], log.decode()
+    assert rank in (None, report.facts["log"]["first_to_fail"])
+
+
+def test_a_healthy_job(tmp_path):
+    log = log_of(sys.executable, tmp_path, "print(start())\ndist.destroy_process_group()", *two_ranks())
+    assert explain(log).verdict == "ready", log.decode()
+
+
+def test_a_busy_port(tmp_path):
+    with socket.create_server(("", 0)) as taken:
+        variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": taken.getsockname()[1], "RANK": 0, "WORLD_SIZE": 1}
+        assert explain(log_of(sys.executable, tmp_path, "start()", **variables)).findings[0].code == "port-in-use"
+
+
+@pytest.mark.parametrize(
+    ("body", "launched", "code"),
+    [
+        ("import argparse; argparse.ArgumentParser().parse_args()", True, "local-rank-arg"),
+        ("import no_such_module", True, "missing-module"),
+        ("torch.multiprocessing.spawn(print)", False, "spawn-without-main-guard"),
+        (
+            "def work(rank): torch.ones(2) @ torch.ones(3)\nif __name__ == '__main__': torch.multiprocessing.spawn(work)",
+            False,
+            "user-code-error",
+        ),
+        ("dist.barrier()", False, "process-group-not-initialized"),
+    ],
+)
+def test_on_old_torch(body, launched, code, tmp_path, lab_python):
+    log = log_of(lab_python("linux-1.7.1"), tmp_path, body, *(two_ranks("launch") if launched else ()))
+    assert [finding.code for finding in explain(log).findings] == [code], log.decode()
+
+
+def test_on_windows(tmp_path, lab_python):
+    report = explain(log_of(lab_python("windows-1.7.1"), tmp_path, "start('nccl')"))
+    assert [finding.code for finding in report.findings] == ["rendezvous-handler-missing", "nccl-not-built"]
+    assert report.facts["log"]["user_frame"] == {"path": "train.py", "line": 4, "function": "start"}

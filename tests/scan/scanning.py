@@ -1,0 +1,37 @@
+"""Scans made-up projects for made-up machines."""
+
+from ddpdoctor import Case, Facts, Shell
+from ddpdoctor.scan import ScanRule
+from ddpdoctor.scan.files import read_project
+from ddpdoctor.scan.scanner import scan_project
+from ddpdoctor_checks.torch_build import TorchBuild
+from tests.logs.reading import catalog
+
+HANDLERS = ("env", "tcp", "file")
+MACHINES = {
+    "cuda": ("Linux", TorchBuild("2.5.1", "12.4", backends=("gloo", "nccl"), handlers=HANDLERS)),
+    "cpu": ("Linux", TorchBuild("2.5.1", backends=("gloo",), handlers=HANDLERS)),
+    "windows": ("Windows", TorchBuild("2.3.1", "12.1", backends=("gloo",), handlers=HANDLERS)),
+    "windows-1.7": ("Windows", TorchBuild("1.7.1", backends=("gloo",), handlers=("file",))),
+    "windows-2.4": ("Windows", TorchBuild("2.4.1", handlers=HANDLERS, store_error="was build without libuv support")),
+    "no torch": ("Linux", None),
+}
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def scan(folder, files, machine="cpu", rules=None, **packages):
+    write(folder, files)
+    system, build = MACHINES[machine]
+    case = Case(Shell("sh"), system, packages=packages, facts=Facts.of(*filter(None, [build])))
+    return scan_project(*read_project(str(folder)), rules or catalog().of(ScanRule), case)
+
+
+def edits(report):
+    """Each place's code, line and replacement."""
+    assert [check for check in report.checks if check.status == "crashed"] == []
+    return [(each["code"], each["line"], "\n".join(each["replacement"])) for each in report.facts["scan"]["places"]]

@@ -1,0 +1,78 @@
+"""`ddpdoctor scan` as a user runs it, and its replacements on real torch."""
+
+import sys
+import venv
+
+import pytest
+
+from ddpdoctor import free_port
+from tests.lab.doctor import doctor, run
+from tests.scan.published import published_source
+from tests.scan.scanning import scan, write
+
+BROKEN = """import argparse, os
+import torch.distributed as dist
+parser = argparse.ArgumentParser()
+parser.add_argument("--local_rank", type=int)
+parser.parse_args()
+dist.init_process_group(
+    "nccl",
+)
+print("met")
+"""
+
+
+def scanned(folder, *arguments):
+    return doctor("scan", "--json", "--no-redact", *arguments, cwd=folder)
+
+
+def mend(folder, report):
+    """Applies every replacement. Those in these tests keep their number of lines."""
+    for place in report["facts"]["scan"]["places"]:
+        lines = (folder / place["file"]).read_text().split("\n")
+        lines[place["line"] - 1 : place["line"] - 1 + len(place["replacement"])] = place["replacement"]
+        (folder / place["file"]).write_text("\n".join(lines))
+
+
+@pytest.mark.parametrize(("path", "said"), [("absent", "no file or folder absent"), (".", "holds no Python")])
+def test_nothing_to_scan(tmp_path, path, said):
+    result = doctor("scan", path, cwd=tmp_path)
+    assert (result.exit_code, result.err.count("\n")) == (2, 1)
+    assert said in result.err
+
+
+def test_without_torch_places_are_warnings_and_nothing_is_run(tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    write(tmp_path, {"train.py": BROKEN, "torch.py": f"open({str(tmp_path / 'ran')!r}, 'w')"})
+    result = scanned(tmp_path, "--python", "env")
+    assert (result.exit_code, result.errors, result.codes) == (0, [], ["local-rank-arg", "nccl-not-built"])
+    assert result.finding("nccl-not-built")["evidence"] == ['train.py:7: "nccl",']
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.lab
+def test_the_replacements_make_a_real_job_run(tmp_path, cpu_build):
+    write(tmp_path, {"train.py": BROKEN, "run.sh": "python -m torch.distributed.launch train.py"})
+    result = scanned(tmp_path)
+    assert result.errors == ["local-rank-arg", "nccl-not-built"]
+    mend(tmp_path, result.report)
+    job = run(
+        [sys.executable, "-m", "torch.distributed.launch", f"--master-port={free_port()}", "train.py"], cwd=tmp_path
+    )
+    assert (job.exit_code, job.out.splitlines()[-1:]) == (0, ["met"]), job.err
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize(
+    ("name", "version", "place"),
+    [
+        ("basicsr", "1.4.2", "basicsr/utils/dist_util.py:10:"),
+        ("yolox", "0.3.0", "tools/train.py:25:"),
+        ("mmengine", "0.10.7", "mmengine/runner/runner.py:283:"),
+    ],
+)
+def test_published_sources(name, version, place):
+    report = scan(published_source(name, version), {}, "windows")
+    assert report.findings[0].code == "nccl-not-built"
+    assert any(place in line for line in report.findings[0].evidence)
+    assert not report.tables

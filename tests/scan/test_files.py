@@ -1,0 +1,68 @@
+"""Which files are read, and what becomes of those that can't be."""
+
+import os
+
+import pytest
+
+from ddpdoctor import UsageError
+from ddpdoctor.scan import files, scan_rule
+from tests.scan.scanning import edits, scan, write
+
+LINE = 'backend = "nccl"\n'
+
+
+def test_environments_and_ignored_files_are_skipped(tmp_path):
+    skipped = ["py/lib/a.py", "conda/a.py", "x/site-packages/a.py", ".tox/a.py", "out/a.py", "src/old_a.py"]
+    marks = {
+        "py/pyvenv.cfg": "",
+        "conda/conda-meta/history": "",
+        ".gitignore": "/out/\nold_*\n!\n",
+        "src/.gitignore": "!old_b.py",
+    }
+    report = scan(tmp_path, {**marks, **dict.fromkeys([*skipped, "env/a.py", "src/old_b.py", "src/out/a.py"], LINE)})
+    found = [os.path.relpath(each["file"], tmp_path) for each in report.facts["scan"]["places"]]
+    assert found == ["env/a.py", "src/old_b.py", "src/out/a.py"]
+
+
+def test_the_repositorys_ignores_apply_below_a_folder_but_not_to_it(tmp_path):
+    write(tmp_path, {".git/HEAD": "", ".gitignore": "out/\n", "src/out/a.py": LINE, "src/a.py": LINE})
+    assert [len(edits(scan(tmp_path / folder, {}))) for folder in ("src", "src/out")] == [1, 1]
+
+
+def test_files_that_cannot_be_parsed_are_listed(tmp_path):
+    broken = {"a.py": "print 'old'", "b.yml": "a: [", "c.py": b"\0\1", "d.py": "(" * 500, "e.yml": "[" * 9000}
+    os.mkfifo(tmp_path / "f.py")
+    report = scan(tmp_path, {**broken, "good.py": LINE})
+    assert [os.path.basename(row[0]) for row in report.tables[0].rows] == [*broken, "f.py"]
+    assert len(edits(report)) == 1
+
+
+def test_nothing_parsed_is_not_ready(tmp_path):
+    assert scan(tmp_path, {"a.py": "print 'old'"}).verdict == "incomplete"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize("name", ["a.py", "a.yml", "a.bat"])
+def test_however_a_file_was_saved(tmp_path, name, encoding):
+    line = {"a.py": "f('训练', backend='nccl')", "a.yml": "{训练: 1, backend: nccl}", "a.bat": "训练 --backend nccl"}[
+        name
+    ]
+    found = edits(scan(tmp_path, {name: f"# 注释\r\n{line}\r\n".encode(encoding)}))
+    assert found == [("nccl-not-built", 2, line.replace("nccl", "gloo"))]
+
+
+def test_yaml_tags_are_not_run(tmp_path):
+    text = f"a: !!python/object/apply:os.mkdir ['{tmp_path}/ran']\nb: &x [1]\nc: *x\n---\nbackend: nccl\n"
+    assert edits(scan(tmp_path, {"a.yml": text})) == [("nccl-not-built", 5, "backend: gloo")]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_too_many_files_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MOST_FILES", 1)
+    with pytest.raises(UsageError, match="more than 1 source files"):
+        scan(tmp_path, {"a.py": "", "b.py": ""})
+
+
+def test_a_rule_that_crashes_leaves_the_scan_incomplete(tmp_path):
+    report = scan(tmp_path, {"a.py": ""}, rules=[scan_rule("scan.broken")(lambda source, case: 1 / 0)])
+    assert (report.verdict, report.checks[0].status) == ("incomplete", "crashed")
