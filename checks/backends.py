@@ -5,33 +5,38 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterator
 
-from ddpdoctor import Case, Change, Facts, Finding, Problem, Remedy, Signature, Trial, backends_in, check
+from ddpdoctor import Case, Change, Facts, Finding, Patch, Problem, Remedy, Signature, Trial, backends_in, check
 
-from .advice.frameworks import run_with_fix, use_gloo
+from .advice.frameworks import offer_to_fix, patching, use_gloo
 from .advice.install import install_cuda_build, install_release
 from .gpus import Gpus
 from .host import Host
+from .inside.patches import gloo_for_nccl
 from .torch_build import TorchBuild
 
 SYSTEMS_WITHOUT_NCCL = {"Windows": "Windows", "Darwin": "macOS"}
 OPTIONAL_BACKENDS = ("gloo", "mpi", "ucc", "xccl")
 WINDOWS_WITHOUT_GLOO_TRANSPORT = ((2, 8), (2, 11))
+GLOO_FOR_NCCL = Patch("gloo-for-nccl", "uses Gloo where the code asks for NCCL, which this torch lacks", gloo_for_nccl)
 
 
 def _gloo_or_a_cuda_build(case: Case) -> Iterator[Remedy]:
     when = Change() if case.job.uses("nccl") else Change(backend="nccl")
+    gpus, build = case.facts.get(Gpus), case.facts.get(TorchBuild)
+    # With a CPU build beside a GPU, Gloo would get the job going, on the CPU.
+    if not (gpus and gpus.gpus and build and build.kind == "CPU"):
+        yield from patching(case, GLOO_FOR_NCCL, when)
     if case.system in SYSTEMS_WITHOUT_NCCL:
-        yield _with_fix(use_gloo(case, "cure", when))
+        yield _with_fix(use_gloo(case, "cure", when), case)
         if case.system == "Windows":
             yield Remedy("for NCCL's speed, run the job in WSL 2 or on Linux.", kind="workaround")
         return
-    gpus = case.facts.get(Gpus)
-    remedies = [install_cuda_build(case), _with_fix(use_gloo(case, "workaround", when))]
+    remedies = [install_cuda_build(case), _with_fix(use_gloo(case, "workaround", when), case)]
     yield from reversed(remedies) if gpus and not gpus.gpus else remedies
 
 
-def _with_fix(remedy: Remedy) -> Remedy:
-    return replace(remedy, steps=(run_with_fix(), *remedy.steps))
+def _with_fix(remedy: Remedy, case: Case) -> Remedy:
+    return replace(remedy, steps=(*offer_to_fix(case), *remedy.steps))
 
 
 def _another_backend(case: Case) -> Iterator[Remedy]:
@@ -98,7 +103,7 @@ def nccl_is_built(facts: Facts) -> Iterator[Finding]:
     gpus = facts.get(Gpus)
     if facts.job.uses("nccl"):
         yield NCCL_NOT_BUILT.error(summary)
-    elif facts.job.backend is None and (system or (gpus and gpus.gpus)):
+    elif facts.job.backend is None and (system or (gpus and gpus.gpus) or facts.job.can_be_patched):
         yield NCCL_NOT_BUILT.warning(f"{summary} Most training code asks for NCCL and will fail.")
 
 

@@ -51,8 +51,8 @@ def compare(values_by_node: Mapping[int, Mapping[str, str]]) -> Iterator[Differe
 @probe(Drift, scope="cluster")
 def probe_drift(context: Context) -> Drift:
     # A node whose torch doesn't load would differ in everything, and has its own finding.
-    nodes = [node for node in context.cluster.nodes if "torch" in node.comparable]
-    return Drift(len(nodes), tuple(compare({node.rank: node.comparable for node in nodes})))
+    nodes = [node for node in context.cluster.nodes if "torch" in node.report.key_facts]
+    return Drift(len(nodes), tuple(compare({node.rank: node.report.key_facts for node in nodes})))
 
 
 NODE_DRIFT = Problem(

@@ -187,8 +187,8 @@ MTU_MISMATCH = Problem(
     title="Large packets are lost between nodes",
     why="Something on the path has a smaller MTU and drops them silently, so a job starts and then hangs.",
     remedies=_match_the_mtu,
-    stage="store",
-    explains=["node-drift"],
+    # No stage: a trial can get through on offloading where training, with its many sizes, would not.
+    explains=["node-drift", "rank-hung", "trial-failed"],
 )
 
 

@@ -52,7 +52,11 @@ PORT_IN_USE = Problem(
             r"(?:RuntimeError:|errno: \d+ -|message:|Errno \d+\]) Address already in use",
             "RuntimeError: Address already in use",
         ),
-        Signature("name: EADDRINUSE", "name: EADDRINUSE"),
+        "name: EADDRINUSE",
+        Signature(
+            r"on port `\d+`, but another process is utilizing it",
+            "on port `29500`, but another process is utilizing it",
+        ),
         Signature(
             r"failed to (?:bind|listen) .{0,80}?\(system error: 10048",
             "failed to bind to [::]:29500 (system error: 10048",
@@ -67,7 +71,7 @@ PORT_NOT_PERMITTED = Problem(
     title="This user may not open the master port",
     why="Ports below 1024 need privileges, and Windows reserves whole ranges.",
     signatures=[
-        Signature("name: EACCES", "name: EACCES"),
+        "name: EACCES",
         Signature(
             r"failed to (?:bind|listen) .{0,80}?\((?:system error: 10013|errno: 13 -)",
             "failed to bind to [::]:80 (errno: 13 - Permission denied)",

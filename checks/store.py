@@ -14,6 +14,7 @@ from ddpdoctor import (
     Context,
     Facts,
     Finding,
+    Patch,
     Problem,
     Remedy,
     Section,
@@ -26,13 +27,16 @@ from ddpdoctor import (
     split_endpoint,
 )
 
-from .advice.frameworks import run_with_fix
+from .advice.frameworks import offer_to_fix, patching
 from .advice.install import upgrade_torch
 from .advice.meeting import file_store, unused_port
+from .inside.patches import file_store_for_missing_handlers, store_without_libuv
 from .torch_build import TorchBuild
 from .variables import without_strays
 
 SCHEMES = ("env", "tcp", "file")
+FILE_STORE = Patch("file-store", "has env:// and tcp:// meet in a temporary file", file_store_for_missing_handlers)
+NO_LIBUV = Patch("no-libuv", "makes every TCP store without libuv, the launcher's too", store_without_libuv)
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,18 @@ def probe_store_file(context: Context) -> StoreFile:
 
 def _meet_in_a_file(case: Case) -> Iterator[Remedy]:
     build = case.facts.get(TorchBuild)
+    if case.job.nnodes == 1:
+        yield from patching(case, FILE_STORE)
     only_gloo = not build.has_nccl if build else case.system == "Windows"
     yield Remedy(
         "use Gloo, and let the ranks meet in a file." if only_gloo else "let the ranks meet in a file.",
         kind="workaround",
         change=Change(init_method=file_store(case), backend="gloo" if only_gloo else None),
-        steps=(run_with_fix(),),
+        steps=offer_to_fix(case),
     )
-    yield upgrade_torch(case, "upgrade to torch 1.8 or newer, which has env:// and tcp:// on Windows too.")
+    yield upgrade_torch(
+        case, "upgrade to torch 1.8 or newer, which has env:// and tcp:// on Windows too.", at_least="1.8"
+    )
 
 
 def _mend_the_url(case: Case) -> Iterator[Remedy]:
@@ -88,8 +96,10 @@ def _mend_the_url(case: Case) -> Iterator[Remedy]:
 
 def _do_without_libuv(case: Case) -> Iterator[Remedy]:
     under_torchrun = case.job.launcher not in (NO_LAUNCHER, "deepspeed")
+    with_torchrun = Change() if under_torchrun else Change(launcher="torchrun", launcher_args={"--standalone": ""})
+    yield from patching(case, NO_LIBUV, with_torchrun if case.details.get("only_torchrun") else None)
     # torch's message recommends the variable, so under torchrun it is tried too, to be shown for what it is.
-    if not case.details.get("only_torchrun") and (case.live or not under_torchrun):
+    if not case.details.get("only_torchrun") and (not under_torchrun or (case.live and not case.job.can_be_patched)):
         yield Remedy(
             "set USE_LIBUV=0." + ("" if under_torchrun else " That is for jobs without torchrun, which ignores it."),
             kind="workaround",
@@ -107,10 +117,10 @@ def _do_without_libuv(case: Case) -> Iterator[Remedy]:
                 env={"USE_LIBUV": "0", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
                 launcher_args={**in_a_file, **dict.fromkeys(dropped)},
             ),
-            when=Change() if under_torchrun else Change(launcher="torchrun", launcher_args={"--standalone": ""}),
-            steps=(run_with_fix(),),
+            when=with_torchrun,
+            steps=offer_to_fix(case),
         )
-    yield upgrade_torch(case, "upgrade to torch 2.16 or newer, whose Windows wheel has libuv.")
+    yield upgrade_torch(case, "upgrade to torch 2.16 or newer, whose Windows wheel has libuv.", at_least="2.16")
 
 
 def _a_usable_file(case: Case) -> Iterator[Remedy]:

@@ -91,7 +91,7 @@ def probe_build(context: Context) -> TorchBuild:
 
 
 def _without_importing(python: Interpreter) -> TorchBuild:
-    """From the torch that the calling script has imported, or else from what its version says of the official wheels."""
+    """From the torch that the calling script has imported, or else from what is known of the official wheels."""
     if "torch.distributed" in sys.modules:
         return TorchBuild.from_flags(read_flags(sys.modules["torch"]))
     spec = find_spec("torch")

@@ -16,6 +16,7 @@ from ddpdoctor.model.report import Report
 from ddpdoctor.model.signature import Signature, Tier
 from ddpdoctor.model.trial import Call, Plan, Rank, Trial
 from ddpdoctor.model.words import count, numbered, size
+from ddpdoctor.plugins.patches import Patch
 from ddpdoctor.plugins.steps import check, probe
 from ddpdoctor.process.worker import Outcome
 from ddpdoctor.scripts.calls import diagnose, preflight
@@ -36,6 +37,7 @@ __all__ = [
     "Match",
     "Options",
     "Outcome",
+    "Patch",
     "Plan",
     "PreflightError",
     "Problem",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Iterator, Literal, Mapping
 
-from ddpdoctor import Case, Change, Remedy, Step
+from ddpdoctor import Case, Change, Patch, Remedy, Step
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,14 @@ def switch_steps(case: Case) -> Iterator[Step]:
                 yield Step(f"{switch.framework}{which} {switch.how}", commands, switch.code)
 
 
-def run_with_fix() -> Step:
-    return Step("To leave the code alone, put this before your command:", code=("ddpdoctor run --fix --",))
+def offer_to_fix(case: Case) -> tuple[Step, ...]:
+    step = Step("To leave the code alone, put this before your command:", code=("ddpdoctor run --fix --",))
+    return () if case.job.can_be_patched else (step,)
+
+
+def patching(case: Case, patch: Patch, when: Change | None = None) -> Iterator[Remedy]:
+    if case.job.can_be_patched:
+        yield Remedy(f"--fix {patch.does}.", "workaround", Change(patches=(patch.name,)), when=when or Change())
 
 
 def use_gloo(case: Case, kind: Literal["cure", "workaround"], when: Change | None = None) -> Remedy:

@@ -17,8 +17,12 @@ COMMANDS = {
     "check": ("check", "examine this machine and run a real all-reduce (the default)"),
     "explain": ("explain", "find the root cause in the log of a failed job"),
     "scan": ("scan", "find the lines of a project that will break on this machine"),
+    "run": ("run", "examine a launch command, run it, and explain a failure; --fix applies what is proved"),
+    "show": ("saved", "show a saved report"),
+    "diff": ("saved", "show what differs between two saved reports"),
     "list": ("catalog", "list the checks and the problems"),
     "info": ("catalog", "describe one problem"),
+    "schema": ("saved", "print the JSON Schema of the report"),
 }
 USAGE_EXIT = 2
 INTERRUPTED_EXIT = 130

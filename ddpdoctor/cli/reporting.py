@@ -12,14 +12,15 @@ if TYPE_CHECKING:
     from ddpdoctor.model.report import Report
 
 
-def add_output_flags(parser: ArgumentParser) -> None:
+def add_output_flags(parser: ArgumentParser, for_a_report: bool = True) -> None:
     group = parser.add_argument_group("output")
     group.add_argument("--format", choices=("text", "json", "markdown"), help="of standard output (default: text)")
     group.add_argument("--json", dest="format", action="store_const", const="json", help="the same as --format json")
-    group.add_argument("-o", "--output", metavar="FILE", help="also write the report to a .json, .md or .txt file")
     group.add_argument("--no-redact", action="store_true", help="keep names and addresses in JSON, Markdown and files")
-    group.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
-    group.add_argument("-v", "--verbose", action="store_true", help="show every check, trial and stack")
+    group.add_argument("-v", "--verbose", action="store_true", help="leave nothing out: checks, trials, stacks")
+    if for_a_report:
+        group.add_argument("-o", "--output", metavar="FILE", help="also write the report to a .json, .md or .txt file")
+        group.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
 
 
 def check_output_flags(arguments: Namespace) -> None:
@@ -31,7 +32,9 @@ def check_output_flags(arguments: Namespace) -> None:
             raise UsageError(f"{arguments.output!r} names no format: end it in .json, .md or .txt, or add --format")
 
 
-def deliver(report: Report, arguments: Namespace, document: dict[str, Any] | None = None) -> int:
+def deliver(
+    report: Report, arguments: Namespace, document: dict[str, Any] | None = None, text_to: str | None = "stdout"
+) -> int:
     """Shows and saves the report, and returns the exit code. `document` is the report as it was read from a file."""
     from ddpdoctor.model.plain import to_plain
     from ddpdoctor.output.files import format_of, write_atomically
@@ -47,10 +50,10 @@ def deliver(report: Report, arguments: Namespace, document: dict[str, Any] | Non
     finally:
         if arguments.format in ("json", "markdown"):
             write_utf8(rendered(arguments.format))
-        else:
+        elif text_to:
             from ddpdoctor.output.terminal import write_report
 
-            write_report(report, sys.stdout, arguments.verbose)
+            write_report(report, getattr(sys, text_to), arguments.verbose)
     return report.exit_code(arguments.strict)
 
 

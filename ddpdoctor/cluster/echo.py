@@ -1,4 +1,4 @@
-"""Dialling another node's ephemeral port, with a small message and then a large one."""
+"""Dialling another node's ephemeral port, with a small message and then larger ones."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from ddpdoctor.cluster.messages import Dial
 from ddpdoctor.trial.rendezvous import listen
 
 DIAL_SECONDS = 4.0
-LARGE_BYTES = 256 * 1024
+# Offloading can carry a long message over a link that drops single packets of the sizes in between.
+MESSAGE_BYTES = (1400, 1448, 4000, 8000, 8948, 256 * 1024)
 NAME_BYTES = 64
 MOST_DIALS = 64
 ERRORS = {"refused": (errno.ECONNREFUSED, 10061), "not-permitted": (errno.EACCES, errno.EPERM, 10013)}
@@ -53,7 +54,8 @@ class Echo:
             connection.settimeout(2 * DIAL_SECONDS)
             if _read(connection, NAME_BYTES) == self.name:
                 connection.sendall(self.name)
-                connection.sendall(_read(connection, LARGE_BYTES))
+                for size in MESSAGE_BYTES:
+                    connection.sendall(_read(connection, size))
 
 
 def dial_all(dials: Sequence[Dial], token: str) -> tuple[Dial, ...]:
@@ -74,10 +76,14 @@ def _dial(dial: Dial, token: str) -> str:
         connection.sendall(name)
         if _read(connection, NAME_BYTES) == name:
             failure = "large-lost"
-            connection.sendall(bytes(LARGE_BYTES))
-            if len(_read(connection, LARGE_BYTES)) == LARGE_BYTES:
+            if all(_comes_back(connection, size) for size in MESSAGE_BYTES):
                 return "ok"
     return failure
+
+
+def _comes_back(connection: socket.socket, size: int) -> bool:
+    connection.sendall(bytes(size))
+    return len(_read(connection, size)) == size
 
 
 def classify(error: OSError) -> str:

@@ -102,7 +102,7 @@ class Member:
         trial, report = self._examination.round.trial, self._examination.report()
         ranks = trial.world_size if trial and trial.passed else 0
         trials = tuple(replace(each, ranks=tuple(map(_shortened, each.ranks[:2]))) for each in report.trials)
-        return Examined(replace(report, trials=trials), self._examination.comparable(), ranks)
+        return Examined(replace(report, trials=trials), ranks)
 
     def _answer(self, line: Line, message: object, token: str) -> None:
         with contextlib.suppress(Closed):

@@ -55,7 +55,6 @@ class Examine:
 @dataclass(frozen=True)
 class Examined:
     report: Report
-    comparable: Mapping[str, str]
     ranks: int
     """How many ranks this node brings to a trial; 0 if its own trial did not pass."""
 
@@ -138,6 +137,6 @@ def may_be_asked(change: Change) -> bool:
         all(SETTABLE.fullmatch(name) and PLAIN_VALUE.fullmatch(value or "") for name, value in settings.items())
         and "store_type" not in (change.launcher_args.get("--rdzv-conf") or "")
         and change.backend in (None, "gloo", "nccl")
-        and not (change.init_method or change.launcher or change.nproc_per_node)
+        and not (change.init_method or change.launcher or change.nproc_per_node or change.patches)
         and all(map(may_be_asked, change.per_node.values()))
     )

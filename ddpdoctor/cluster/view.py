@@ -30,7 +30,6 @@ class Node:
     rank: int
     report: Report
     """Of its examination of itself."""
-    comparable: Mapping[str, str]
     ranks: int
 
     def section(self, section: type[S]) -> S | None:
@@ -46,7 +45,7 @@ class Cluster(TrialRunner):
 
     def __init__(self, local: TrialRunner, hub: Hub, examined: Mapping[Attendee, Examined], plan: Plan | None) -> None:
         super().__init__(local.patient, local.interpreter, local.catalog, hub.announce)
-        self.nodes = [Node(each.node, told.report, told.comparable, told.ranks) for each, told in examined.items()]
+        self.nodes = [Node(each.node, told.report, told.ranks) for each, told in examined.items()]
         self.nodes.sort(key=lambda node: node.rank)
         self._hub = hub
         self._plan = plan

@@ -64,9 +64,6 @@ class Examination:
         trial = self.round.trial
         return trial.plan.meeting_as(self.job) if trial else None
 
-    def comparable(self) -> dict[str, str]:
-        return {label: value for section in self._sections() for label, value in section.comparable().items()}
-
     def report(self) -> Report:
         report = self.round.report()
         return replace(
@@ -75,6 +72,7 @@ class Examination:
             checks=(*self.catalog.failures, *report.checks),
             headline=tuple(filter(None, (section.headline() for section in self._sections()))),
             untested=(*["an all-reduce"] * (self.round.trial is None), *report.untested, "other machines"),
+            key_facts={label: value for section in self._sections() for label, value in section.comparable().items()},
             facts={"job": to_plain(self.job), "python": to_plain(self.interpreter), **report.facts},
         )
 

@@ -44,6 +44,8 @@ class Job(Section, id="job"):
     """That launcher's kind of rendezvous: static, standalone or c10d."""
     launcher_args: Mapping[str, str] = field(default_factory=dict)
     """Its rendezvous flags, in torchrun's spelling with dashes. A flag that takes no value has ""."""
+    can_be_patched: bool = False
+    """It runs under `ddpdoctor run --fix`."""
     place: Optional[Place] = None
     """Set if other processes of the job take part in the examination."""
     launcher_serves_store: bool = False

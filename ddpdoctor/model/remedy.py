@@ -18,6 +18,8 @@ class Change:
     nproc_per_node: Optional[int] = None
     launcher: Optional[str] = None
     launcher_args: Mapping[str, Optional[str]] = field(default_factory=dict)
+    patches: Tuple[str, ...] = ()
+    """The names of start-up patches, which only `ddpdoctor run --fix` can apply."""
     per_node: Mapping[str, Change] = field(default_factory=dict)
     """Further changes for single nodes, by node rank."""
 
@@ -28,6 +30,7 @@ class Change:
         parts = self._parts()
         for name, value in later._parts().items():
             parts[name] = {**parts[name], **value} if isinstance(value, Mapping) else value or parts[name]
+        parts["patches"] = tuple(sorted({*self.patches, *later.patches}))
         parts["per_node"] = {node: self.on_node(node) + later.on_node(node) for node in parts["per_node"]}
         return Change(**parts)
 
@@ -39,6 +42,7 @@ class Change:
                 parts[name] = {key: kept for key, kept in parts[name].items() if key not in value}
             elif value:
                 parts[name] = None
+        parts["patches"] = tuple(name for name in self.patches if name not in other.patches)
         left = {node: self.on_node(node) - other.on_node(node) for node in self.per_node}
         return Change(**{**parts, "per_node": {node: change for node, change in left.items() if change}})
 
@@ -52,6 +56,7 @@ class Change:
         words = [self.backend, self.init_method, self.nproc_per_node and f"{self.nproc_per_node} ranks a node"]
         words += [f"no {name}" if value is None else f"{name}={value}" for name, value in self.env.items()]
         words += [f"no {flag}" if value is None else f"{flag} {value}" for flag, value in self.launcher_args.items()]
+        words += [f"the patch {name}" for name in self.patches]
         words += [f"{change.describe()} on node {node}" for node, change in list(self.per_node.items())[:3]]
         words.append("and so on" if len(self.per_node) > 3 else None)
         words.append(self.launcher and f"under {self.launcher}")

@@ -75,6 +75,8 @@ class Report:
     untested: Tuple[str, ...] = ()
     ignored: Tuple[str, ...] = ()
     """Codes that were found and left out on request."""
+    key_facts: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The versions and settings by which nodes, and reports, are compared."""
     facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property

@@ -56,6 +56,7 @@ class Plan:
     """Without MASTER_PORT, here or inherited, the trial takes a free port."""
     launcher: str = NO_LAUNCHER
     launcher_args: Mapping[str, Optional[str]] = field(default_factory=dict)
+    patches: Tuple[str, ...] = ()
     launchers_store: bool = False
     """Meet in the store that the launcher of this process already serves."""
     per_node: Mapping[str, Change] = field(default_factory=dict)
@@ -80,6 +81,7 @@ class Plan:
             env={**self.env, **change.env},
             launcher=launcher,
             launcher_args={} if launcher == NO_LAUNCHER else {**self.launcher_args, **change.launcher_args},
+            patches=(Change(patches=self.patches) + change).patches,
             per_node=(Change(per_node=self.per_node) + change).per_node,
             stage_timeouts={},
             change=self.change + change,

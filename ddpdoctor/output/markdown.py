@@ -48,14 +48,12 @@ def _blocks(report: Report) -> Iterator[str]:
     yield f"## ddpdoctor: {escape(words.verdict_sentence(report))}"
     yield escape(" · ".join((f"{report.tool.name} {report.tool.version}", *report.headline)))
     yield escape(f"{words.working_sentence(report)} {words.scope_sentences(report)}")
-    yield _table(("", "Subject", "Result"), [(SIGNS[row.status], row.title, row.detail) for row in report.subjects])
+    yield table(("", "Subject", "Result"), [(SIGNS[row.status], row.title, row.detail) for row in report.subjects])
     yield from map(_finding, report.findings)
-    for table in report.tables:
-        yield f"**{escape(table.title)}**\n\n{_table(table.columns, table.rows)}"
+    for grid in report.tables:
+        yield f"**{escape(grid.title)}**\n\n{table(grid.columns, grid.rows)}"
     yield _folded("Trials", "\n\n".join(_trials(report)))
-    yield _folded(
-        "Checks", _table(("Check", "Status", ""), [(row.id, row.status, row.detail) for row in report.checks])
-    )
+    yield _folded("Checks", table(("Check", "Status", ""), [(row.id, row.status, row.detail) for row in report.checks]))
     for name, section in report.facts.items():
         as_json = json.dumps(section, indent=1, ensure_ascii=False).splitlines()
         yield _folded("Facts: " + re.sub(r"[^\w .-]", "", name), fenced(as_json, "json"))
@@ -87,12 +85,12 @@ def _trials(report: Report) -> Iterator[str]:
         for trial in report.trials
     ]
     if rows:
-        yield _table(("", "Change", "Result"), rows)
+        yield table(("", "Change", "Result"), rows)
     for rank in report.trials[0].culprits()[:2] if report.trials else ():
         yield fenced([words.rank_title(rank), rank.stack or rank.error])
 
 
-def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(map(escape, row))} |" for row in (columns, *rows)]
     return "\n".join([lines[0], "|" + "---|" * len(columns), *lines[1:]]) if rows else ""
 

@@ -61,6 +61,7 @@ SECRETS = re.compile(
     r"|(?-i:\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|wandb_v1_)[\w-]{16,}|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
     r"|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
 )
+ALIAS = re.compile(r"<(host|user|address|gpu)-\d+>")
 DEVICE_IDS = re.compile(r"(?i)\b(?:GPU|MIG)-(?:GPU-)?[0-9a-f]{4,8}(?:-[0-9a-f]{1,12}){0,4}\b")
 ADDRESSES = re.compile(
     r"(?i)(?<![\w.+-])(?<!==)(?<!version )(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)"
@@ -105,6 +106,8 @@ class _Redactor:
         return key if re.fullmatch("[a-z_]+|[A-Z0-9_]+", key) else self._text(key, is_version=False)
 
     def _gather(self, key: str, text: str) -> None:
+        for found in ALIAS.finditer(text):  # From an earlier redaction, and not to be given out again.
+            self._aliases.setdefault(found[1], {})[found[0]] = found[0]
         if key in HOST_KEYS | USER_KEYS:
             self._note("host" if key in HOST_KEYS else "user", text.strip("\"' \t\r\n"))
         for kind, places in (("user", USER_PLACES), ("host", HOST_PLACES)):

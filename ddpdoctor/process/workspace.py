@@ -21,10 +21,8 @@ if sys.platform == "win32":
     from ddpdoctor.process.windows import CREATE_SUSPENDED, JobObject
 
     OUT_OF_CTRL_C: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    CONTAINED: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | CREATE_SUSPENDED}
 else:
     OUT_OF_CTRL_C: dict[str, Any] = {"start_new_session": True}
-    CONTAINED = OUT_OF_CTRL_C
 
 
 class Closed(Exception):
@@ -43,6 +41,18 @@ def changed(variables: Mapping[str, str], changes: Mapping[str, str | None]) -> 
     return {name: value for name, value in {**variables, **changes}.items() if value is not None}
 
 
+def temporary_folder() -> str:
+    """On Windows, torch's file store opens its path in the local code page, so the path has to be ASCII."""
+    folder = tempfile.gettempdir()
+    if sys.platform == "win32" and not folder.isascii():
+        import ctypes
+
+        short = ctypes.create_unicode_buffer(1024)
+        ctypes.windll.kernel32.GetShortPathNameW(folder, short, len(short))
+        return short.value if short.value and short.value.isascii() else os.environ.get("PUBLIC", folder)
+    return folder
+
+
 class Workspace:
     def __init__(self) -> None:
         self.closed = False
@@ -57,7 +67,7 @@ class Workspace:
             **OUT_OF_CTRL_C,
         )
         try:
-            self.folder = self.claim(os.path.join(tempfile.gettempdir(), f"ddpdoctor-{os.urandom(6).hex()}"))
+            self.folder = self.claim(os.path.join(temporary_folder(), f"ddpdoctor-{os.urandom(6).hex()}"))
             os.mkdir(self.folder, 0o700)
         except OSError as error:
             self.close()
@@ -82,16 +92,32 @@ class Workspace:
         """The child must wait for a line on its standard input, so that none runs unknown to the warden."""
         temporary = dict.fromkeys(("TEMP", "TMP") if sys.platform == "win32" else ("TMPDIR",), self.folder)
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        process = self._start(command, env={**env, **temporary}, **pipes, **OUT_OF_CTRL_C)
+        threading.Thread(target=_save_output, args=(process.stdout, output), daemon=True).start()
+        return process
+
+    def adopt(self, command: Sequence[str], own_group: bool, **settings: Any) -> subprocess.Popen[bytes]:
+        """Starts the user's own command, which dies with the doctor but is otherwise left as it is."""
+        return self._start(command, start_new_session=own_group, close_fds=False, **settings)
+
+    def disown(self, process: subprocess.Popen[bytes]) -> None:
+        """What it has left running may go on, except on Windows, where its Job Object ends with the doctor."""
+        with self._lock:
+            del self._trees[process]
+            self._tell_warden("ended", process.pid)
+
+    def _start(self, command: Sequence[str], **settings: Any) -> subprocess.Popen[bytes]:
         with self._lock:
             if self.closed:
                 raise Closed
-            process = subprocess.Popen(command, env={**env, **temporary}, **pipes, **CONTAINED)
             if sys.platform == "win32":
+                settings["creationflags"] = settings.get("creationflags", 0) | CREATE_SUSPENDED
+                process = subprocess.Popen(command, **settings)
                 self._trees[process] = JobObject(process.pid)
             else:
+                process = subprocess.Popen(command, **settings)
                 self._trees[process] = None
                 self._tell_warden("process", process.pid)
-        threading.Thread(target=_save_output, args=(process.stdout, output), daemon=True).start()
         return process
 
     def kill(self, process: subprocess.Popen[bytes]) -> None:

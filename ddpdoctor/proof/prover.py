@@ -61,15 +61,20 @@ class Prover:
         """A warning about how the job might be run lapses if running it that way passed."""
         conditions = [remedy.when for remedy in finding.remedies if remedy.change]
         if finding.severity == "warning" and conditions and all(conditions):
-            trials = [self._known(self._baseline.plan + when) for when in conditions]
+            trials = [self._known(self._ground(when)) for when in conditions]
             if all(trial and trial.passed for trial in trials):
                 return replace(finding, severity="info", remedies=()).adding(
                     f"The trial passed {conditions[0].describe()}, so this may not affect you."
                 )
         return finding
 
+    def _ground(self, when: Change) -> Plan:
+        """A variant of the job starts from what is known to work, so that only its own fault is left to meet."""
+        start: Plan = (self.working if when and self.working else self._baseline).plan
+        return start + when
+
     def _try(self, remedy: Remedy, change: Change, finding: Finding) -> Remedy:
-        ground = self._baseline.plan + remedy.when
+        ground = self._ground(remedy.when)
         # While the job itself can't be made to work, a variant of it would fail whatever the remedy is worth.
         if ground + change == ground or (remedy.when and self.working is None) or self._trial(ground).passed:
             return remedy
@@ -81,8 +86,9 @@ class Prover:
         if without.passed:
             return replace(remedy, guess=False, proof_detail="the trial then passed without it too")
         passed = self._trial(ground + whole)
-        if self.working is None and not remedy.when:
-            self.working = passed
+        if remedy.when and self.working:
+            whole = (self.working.change or Change()) + whole
+        self.working = self.working or passed
         launcher = ", no launcher" if passed.launcher == NO_LAUNCHER else ""
         together = f", together with {(whole - change).describe()}" if whole - change else ""
         return replace(remedy, proof="passed", change=whole, proof_detail=f"{passed.setup()}{launcher}{together}")

@@ -44,7 +44,7 @@ def keep_for_children(report: Report) -> None:
 
     if _runs_on_import():
         path, owner = _family_path(f"{next(_calls)}.json"), os.getpid()
-        atexit.register(lambda: os.getpid() == owner and remove(path))
+        atexit.register(lambda: remove(path) if os.getpid() == owner else None)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="ascii") as file:
             json.dump(to_plain(report), file)
 

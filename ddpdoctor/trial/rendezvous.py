@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping
@@ -13,7 +12,7 @@ from urllib.parse import urlsplit
 
 from ddpdoctor.model.job import NO_LAUNCHER
 from ddpdoctor.model.trial import Plan
-from ddpdoctor.process.workspace import Workspace, changed
+from ddpdoctor.process.workspace import Workspace, changed, temporary_folder
 
 LOOPBACK = "127.0.0.1"
 
@@ -84,20 +83,9 @@ def file_path(url: str) -> str:
 
 
 def unused_file_url() -> str:
-    return file_url(os.path.join(_in_ascii(tempfile.gettempdir()), f"ddp-store-{os.urandom(4).hex()}"))
+    return file_url(os.path.join(temporary_folder(), f"ddp-store-{os.urandom(4).hex()}"))
 
 
 def file_url(path: str) -> str:
     """torch decodes %20 and the like on Windows only."""
     return Path(os.path.abspath(path)).as_uri() if sys.platform == "win32" else f"file://{os.path.abspath(path)}"
-
-
-def _in_ascii(folder: str) -> str:
-    """On Windows, torch's file store opens its path in the local code page, and so misses other letters."""
-    if sys.platform == "win32" and not folder.isascii():
-        import ctypes
-
-        short = ctypes.create_unicode_buffer(1024)
-        ctypes.windll.kernel32.GetShortPathNameW(folder, short, len(short))
-        return short.value if short.value and short.value.isascii() else os.environ.get("PUBLIC", folder)
-    return folder

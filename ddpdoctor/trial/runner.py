@@ -18,6 +18,7 @@ from ddpdoctor.model.remedy import Change
 from ddpdoctor.model.signature import Tier
 from ddpdoctor.model.trial import STAGE_ACTIVITY, Call, Plan, Rank, Trial
 from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.plugins.patches import Patch, install_hook
 from ddpdoctor.process.patient import AGENT, START_TIMEOUT, Patient, Timeouts, inside_file
 from ddpdoctor.process.worker import Worker
 from ddpdoctor.trial.rendezvous import Meeting, arrange, port_is_taken
@@ -78,6 +79,11 @@ class TrialRunner:
 
     def run_share(self, plan: Plan, span: Span, called_off: Callable[[], bool]) -> list[Rank]:
         plan = replace(plan + plan.per_node.get(str(span.node), Change()), stage_timeouts=plan.stage_timeouts)
+        if plan.patches:
+            patches = [patch for patch in self.catalog.of(Patch) if patch.name in plan.patches]
+            plan = replace(
+                plan, env={**plan.env, **install_hook(patches, self.patient.workspace.new_base(), os.environ)}
+            )
         meeting = arrange(plan, self.patient.workspace, span.token)
         told_to_ranks = {
             "backend": plan.backend,

@@ -1,0 +1,70 @@
+"""What `ddpdoctor run --fix` changes inside a job. Each leaves alone a torch that doesn't need it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import os
+import sys
+from typing import Any, Callable, Iterator
+from urllib.parse import parse_qsl, urlparse
+
+NEVER_REACHED = 2**30
+USE_LIBUV_POSITION = 8
+
+
+def gloo_for_nccl(c10d: Any, folder: str) -> None:
+    if c10d.is_nccl_available():
+        return
+
+    def without_nccl(arguments: dict[str, Any]) -> None:
+        if "nccl" in str(arguments.get("backend")).lower():
+            arguments["backend"] = "gloo"
+            for only_for_nccl in ("pg_options", "device_id"):
+                arguments.pop(only_for_nccl, None)
+
+    c10d.init_process_group = _with_arguments_changed(c10d.init_process_group, without_nccl)
+    c10d.new_group = _with_arguments_changed(c10d.new_group, without_nccl)
+    c10d.barrier = _with_arguments_changed(c10d.barrier, lambda arguments: arguments.pop("device_ids", None))
+
+
+def _with_arguments_changed(function: Callable[..., Any], change: Callable[[dict[str, Any]], object]) -> Any:
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def changed(*positional: Any, **named: Any) -> Any:
+        arguments = dict(signature.bind(*positional, **named).arguments)
+        change(arguments)
+        return function(**arguments)
+
+    return changed
+
+
+def file_store_for_missing_handlers(c10d: Any, folder: str) -> None:
+    rendezvous = sys.modules["torch.distributed.rendezvous"]
+
+    def meet_in_a_file(url: str, **_: Any) -> Iterator[Any]:
+        dist, parts = sys.modules["torch.distributed"], urlparse(url)
+        query = dict(parse_qsl(parts.query))
+        rank, world_size = (int(query.get(name) or os.environ[name.upper()]) for name in ("rank", "world_size"))
+        master = parts.netloc or os.environ.get("MASTER_PORT", "")
+        # The file is kept for the whole run, and each meeting in it gets keys of its own.
+        store = dist.FileStore(os.path.join(folder, hashlib.sha256(master.encode()).hexdigest()[:16]), NEVER_REACHED)
+        meeting = (store.add("arrivals", 1) - 1) // world_size
+        yield dist.PrefixStore(str(meeting), store), rank, world_size
+
+    for scheme in ("env", "tcp"):
+        if scheme not in rendezvous._rendezvous_handlers:
+            rendezvous.register_rendezvous_handler(scheme, meet_in_a_file)
+
+
+def store_without_libuv(c10d: Any, folder: str) -> None:
+    """The class itself is changed, since torchrun makes its stores directly and ignores USE_LIBUV."""
+    store_class = sys.modules["torch._C._distributed_c10d"].TCPStore
+    initialise = store_class.__init__
+
+    def initialise_without_libuv(store: Any, *positional: Any, **named: Any) -> None:
+        initialise(store, *positional[:USE_LIBUV_POSITION], **{**named, "use_libuv": False})
+
+    store_class.__init__ = initialise_without_libuv

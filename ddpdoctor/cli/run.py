@@ -1,0 +1,51 @@
+"""`ddpdoctor run`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import REMAINDER, ArgumentParser, Namespace
+from dataclasses import replace
+
+from ddpdoctor.cli.check import add_examination_flags, options_from
+from ddpdoctor.cli.main import INTERRUPTED_EXIT
+from ddpdoctor.cli.reporting import add_output_flags, check_output_flags, deliver
+
+
+def configure_run(parser: ArgumentParser) -> None:
+    parser.usage = "ddpdoctor run [--fix] [--dry-run] [options] -- COMMAND ..."
+    parser.add_argument("--fix", action="store_true", help="apply what is proved to help, for this run only")
+    parser.add_argument("--dry-run", action="store_true", help="stop after the examination")
+    parser.add_argument("--python", metavar="PATH", help="the interpreter, if the command doesn't show it")
+    parser.add_argument("--backend", metavar="NAME", help="the backend that the code asks for, if you know it")
+    parser.add_argument("--init-method", "--init_method", metavar="URL", help="the same for its init method")
+    add_examination_flags(parser)
+    add_output_flags(parser)
+    parser.add_argument("command", nargs=REMAINDER, metavar="COMMAND")
+
+
+def run_run(arguments: Namespace) -> int:
+    from ddpdoctor.cli.visit import Visit
+    from ddpdoctor.examine.conduct import Interrupted, conduct
+    from ddpdoctor.examine.job import complete
+    from ddpdoctor.output.progress import Progress
+    from ddpdoctor.run.command import read_command
+    from ddpdoctor.run.fix import can_apply
+
+    command = read_command(arguments.command[arguments.command[:1] == ["--"] :], os.environ)
+    check_output_flags(arguments)
+    os.environ.update(command.variables)
+    named = {"backend": arguments.backend, "init_method": arguments.init_method}
+    patchable = arguments.fix and not command.ignores_pythonpath
+    job = replace(command.job, python=arguments.python or command.job.python, can_be_patched=patchable, **named)
+    job = complete(job, os.environ)
+    options = options_from(arguments)
+    if arguments.fix:
+        options = replace(options, prefer=lambda change: can_apply(change, job))
+    visit = Visit(command, job, arguments)
+    try:
+        report = conduct(job, options, visit.show, Progress(sys.stderr), on_examined=visit.remember)
+    except Interrupted as interruption:
+        deliver(interruption.report, arguments)
+        return INTERRUPTED_EXIT
+    return visit.go_on(report)

@@ -1,0 +1,1 @@
+"""`ddpdoctor run`: the user's own command, examined, run and explained."""

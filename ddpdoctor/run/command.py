@@ -1,0 +1,101 @@
+"""Reads a Job from a launch command, and writes changed flags back into it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from dataclasses import dataclass, replace
+from typing import Mapping, Sequence
+
+from ddpdoctor.advice.launchers import launcher_words, spell_flag
+from ddpdoctor.errors import UsageError
+from ddpdoctor.model.job import NO_LAUNCHER, Job
+from ddpdoctor.run.flags import Flag, read_flags
+from ddpdoctor.run.launchers import LAUNCHERS, MODULES
+
+PYTHON = re.compile(r"(?:python|pypy)[\d.]*[tw]?|py", re.IGNORECASE)
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[str, ...]
+    variables: Mapping[str, str]
+    """Assignments that stood before it, as in a shell."""
+    job: Job
+    flags: tuple[Flag, ...] = ()
+    flags_start: int = 0
+    ignores_pythonpath: bool = False
+
+    def with_flags(self, changes: Mapping[str, str | None], torch: tuple[int, ...] | None) -> list[str]:
+        launcher = self.job.launcher
+        touched = {spell_flag(flag, launcher, None).replace("_", "-") for flag in changes}
+        dropped = {index for flag in self.flags if flag.name in touched for index in range(flag.start, flag.end)}
+        rest = [word for index, word in enumerate(self.words) if index >= self.flags_start and index not in dropped]
+        return [*self.words[: self.flags_start], *launcher_words(changes, launcher, torch), *rest]
+
+
+def read_command(given: Sequence[str], environment: Mapping[str, str]) -> Command:
+    words, variables = list(given), {}
+    if words[:1] == ["env"] and ASSIGNMENT.match("".join(words[1:2])):
+        words.pop(0)
+    while words and ASSIGNMENT.match(words[0]):
+        name, _, variables[name] = words.pop(0).partition("=")
+    if not words:
+        raise UsageError("name a command, as in: ddpdoctor run -- torchrun --nproc-per-node 2 train.py")
+    environment = {**environment, **variables}
+    program = shutil.which(words[0], path=environment.get("PATH"))
+    if program is None:
+        is_a_script = os.path.isfile(words[0])
+        hint = "it is not executable; put `python` or `sh` before it" if is_a_script else "there is no such program"
+        raise UsageError(f"can't run {words[0]!r}: {hint}")
+    name = re.sub(r"(?i)\.(?:exe|bat|cmd)$", "", os.path.basename(program))
+    command = Command(tuple(words), variables, Job())
+    if PYTHON.fullmatch(name):
+        options, module, start = _pythons_own_arguments(words)
+        command = replace(command, job=Job(python=program), ignores_pythonpath=bool(set(options) & set("IES")))
+        launcher = MODULES.get(module, NO_LAUNCHER)
+    else:
+        start = 2 if words[1:2] == ["launch"] else 1
+        launcher = {("torchrun", 1): "torchrun", ("deepspeed", 1): "deepspeed", ("accelerate", 2): "accelerate"}.get(
+            (name, start), NO_LAUNCHER
+        )
+        command = replace(command, job=Job(python=_interpreter_of(program, trust_neighbour=launcher != NO_LAUNCHER)))
+    if launcher == NO_LAUNCHER:
+        return command
+    syntax = LAUNCHERS[launcher]
+    flags, _ = read_flags(words, start, syntax.switches, syntax.flags)
+    job = syntax.read(replace(command.job, launcher=launcher), {flag.name: flag.value for flag in flags}, environment)
+    return replace(command, job=job, flags=tuple(flags), flags_start=start)
+
+
+def _pythons_own_arguments(words: Sequence[str]) -> tuple[str, str, int]:
+    """Its one-letter options, the module that -m names, and where that module's arguments start."""
+    options, index = "", 1
+    while index < len(words) and words[index].startswith("-"):
+        found = re.fullmatch(r"-([^mcWX-]*)(?:([mcWX])(.*))?", words[index], re.DOTALL)
+        index += 1
+        if found is None:
+            continue
+        options, letter, value = options + found[1], found[2], found[3]
+        if letter and not value:
+            value, index = "".join(words[index : index + 1]), index + 1
+        if letter in ("m", "c"):
+            return options, value if letter == "m" else "", index
+    return options, "", index
+
+
+def _interpreter_of(script: str, trust_neighbour: bool) -> str | None:
+    """A console script names its Python in its first lines, or on Windows near its end. A shim has one beside it."""
+    with contextlib.suppress(OSError), open(script, "rb") as file:
+        start = file.read(1024)
+        is_exe = start.startswith(b"MZ") and os.path.getsize(script) < 1_000_000
+        pattern = rb"""(?:#!|'''exec' )(?:/usr/bin/env )?["']?([^\r\n"'\0]*python[\d.]*(?:\.exe)?)["']?(?:\s|$)"""
+        named = re.search(pattern, start + file.read() if is_exe else start)
+        if named and (python := shutil.which(os.fsdecode(named[1]))):
+            return python
+    folder = os.path.dirname(script)
+    nearby = os.pathsep.join([folder, os.path.dirname(folder)])
+    return shutil.which("python", path=nearby) if trust_neighbour else None

@@ -1,0 +1,59 @@
+"""Which of a report's proved Changes `--fix` applies, and how it says so."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Iterator
+
+from ddpdoctor.advice.launchers import launcher_name, launcher_words, spell_flag
+from ddpdoctor.advice.shell import Shell
+from ddpdoctor.cluster.messages import may_be_asked
+from ddpdoctor.model.job import NO_LAUNCHER, Job
+from ddpdoctor.model.problem import Finding
+from ddpdoctor.model.remedy import Change
+from ddpdoctor.model.report import Report
+from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.plugins.patches import Patch
+
+
+def can_apply(change: Change, job: Job) -> bool:
+    """The backend and init method are the code's to name, and the GPUs the user's."""
+    if change.backend or change.init_method or change.launcher or change.nproc_per_node:
+        return False
+    if any("VISIBLE_DEVICES" in name or name == "ZE_AFFINITY_MASK" for name in change.env):
+        return False
+    flags = {"torchrun": None, "launch": None, NO_LAUNCHER: ()}.get(job.launcher, ("--master-addr", "--master-port"))
+    takes_the_flags = flags is None or set(change.launcher_args) <= set(flags)
+    return takes_the_flags and all(can_apply(each, job) for each in change.per_node.values())
+
+
+def choose_fix(report: Report, job: Job) -> tuple[Change, list[Finding]] | None:
+    """The whole Change for this node, and the findings that it cures. None unless every error is among them."""
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    change = (report.working.change if report.working else None) or Change()
+    if errors and not (change and all(any(each.proof == "passed" for each in error.remedies) for error in errors)):
+        return None
+    cured = list(errors)
+    for finding in report.findings:
+        patches = [each.change.patches for each in finding.remedies if each.change and each.proof == "passed"]
+        if finding.severity == "warning" and any(patches):
+            change += Change(patches=max(patches, key=len))
+            cured.append(finding)
+    # Across nodes the report comes from node 0, which may not set just anything here.
+    if not can_apply(change, job) or (job.nnodes > 1 and not may_be_asked(replace(change, patches=()))):
+        return None
+    return replace(change, per_node={}) + change.on_node(job.node_rank or 0), cured
+
+
+def describe_fix(change: Change, job: Job, catalog: Catalog, torch: tuple[int, ...] | None) -> Iterator[str]:
+    shell, launcher = Shell.detect(), launcher_name(job.launcher)
+    for name, value in change.env.items():
+        yield f"unsets {name}" if value is None else f"sets {name}={shell.quote(value)}"
+    for flag, value in change.launcher_args.items():
+        if value is not None:
+            yield f"gives {launcher} {' '.join(map(shell.quote, launcher_words({flag: value}, job.launcher, torch)))}"
+        elif flag in job.launcher_args:
+            yield f"takes {spell_flag(flag, job.launcher, torch)} from {launcher}"
+    for patch in catalog.of(Patch):
+        if patch.name in change.patches:
+            yield f"{patch.does}, through a start-up hook on PYTHONPATH"

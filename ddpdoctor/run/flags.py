@@ -1,0 +1,33 @@
+"""A launcher's own flags: those between its name and the script."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Collection, Sequence
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    """Spelt out, with dashes."""
+    value: str
+    start: int
+    end: int
+
+
+def read_flags(
+    words: Sequence[str], start: int, switches: Collection[str], known: Collection[str]
+) -> tuple[list[Flag], int]:
+    """The flags from `start` on, and where the script is. `switches` take no value; argparse allows abbreviations."""
+    flags = []
+    while start < len(words) and words[start].startswith("-") and words[start] != "--":
+        name, equals, value = words[start].partition("=")
+        name = name.replace("_", "-")
+        spelt_out = [each for each in (*switches, *known) if each.startswith(name)]
+        if name not in spelt_out and len(spelt_out) == 1 and name.startswith("--"):
+            name = spelt_out[0]
+        is_whole = bool(equals) or name in switches or (not name.startswith("--") and len(name) > 2)
+        end = min(start + (1 if is_whole else 2), len(words))
+        flags.append(Flag(name, value if is_whole else " ".join(words[start + 1 : end]), start, end))
+        start = end
+    return flags, start

@@ -1,0 +1,1 @@
+"""Reports that were saved: their schema, reading them, comparing them."""

@@ -1,0 +1,63 @@
+"""What differs between two reports, what matters most first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Iterator, Mapping
+
+from ddpdoctor.model.problem import SEVERITIES
+from ddpdoctor.model.report import Report
+
+OUTCOME, KEY_FACTS, OTHER_FACTS = "Outcome", "Versions and settings", "Other facts"
+
+
+@dataclass(frozen=True)
+class Difference:
+    group: str
+    what: str
+    a: str | None
+    b: str | None
+
+
+def differences(a: Report, b: Report) -> list[Difference]:
+    found = [*_between(OUTCOME, _outcome(a), _outcome(b)), *_between(KEY_FACTS, _key_facts(a), _key_facts(b))]
+    told = {(each.a, each.b) for each in found}
+    rest = _between(OTHER_FACTS, dict(_leaves(a.facts, "")), dict(_leaves(b.facts, "")))
+    return found + [each for each in rest if (each.a, each.b) not in told or _is_a_number(each.a)]
+
+
+def _between(group: str, a: Mapping[str, str], b: Mapping[str, str]) -> list[Difference]:
+    found = [Difference(group, what, a.get(what), b.get(what)) for what in {**a, **b} if a.get(what) != b.get(what)]
+    return sorted(found, key=_weight)
+
+
+def _weight(difference: Difference) -> int:
+    """Errors before warnings, and anything before an amount, which differs between any two machines."""
+    severities = [SEVERITIES.index(each) for each in SEVERITIES if each in (difference.a, difference.b)]
+    if difference.group == OUTCOME:
+        return -1 if difference.what == "verdict" else min(severities, default=len(SEVERITIES))
+    return int(_is_a_number(difference.a) and _is_a_number(difference.b))
+
+
+def _is_a_number(text: str | None) -> bool:
+    return text is not None and text.isdecimal()
+
+
+def _outcome(report: Report) -> dict[str, str]:
+    outcome = {"verdict": str(report.verdict), **{finding.code: finding.severity for finding in report.findings[::-1]}}
+    return {**outcome, "all-reduce": report.trials[0].summary()} if report.trials else outcome
+
+
+def _key_facts(report: Report) -> dict[str, str]:
+    return {**report.key_facts, "ddpdoctor": report.tool.version}
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if path else key)
+    elif isinstance(value, list) and any(isinstance(item, (dict, list)) for item in value):
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{path}[{index}]")
+    elif value is not None and value != []:
+        yield path, ", ".join(map(str, value)) if isinstance(value, list) else str(value)
