@@ -83,7 +83,10 @@ GPU_HARDWARE_FAULT = Problem(
     ],
     remedies=repair_the_gpu,
     # It has no stage, since a trial that passes doesn't clear a GPU whose faults come and go.
-    explains=["no-gpu-visible", "too-many-ranks-for-gpus", "nvml-unresponsive", "bad-gpu", "rank-hung", "wrong-sum"],
+    explains=[
+        *("no-gpu-visible", "too-many-ranks-for-gpus", "nvml-unresponsive", "bad-gpu"),
+        *("rank-hung", "wrong-sum", "native-crash", "trial-failed"),
+    ],
 )
 CUDA_OOM = Problem(
     code="cuda-oom",

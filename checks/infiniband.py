@@ -98,7 +98,7 @@ IB_VERBS_FAILURE = Problem(
     why="The adapter refused a queue or a buffer, for lack of access, of locked memory or of GPUDirect support.",
     signatures=[
         Signature(
-            r"Call to ibv_(?:create_[cq][qp]|reg_(?:dmabuf_)?mr\w{0,6}|alloc_pd|open_device) failed",
+            r"Call to ibv_(?:create_[cq][qp]|reg_(?:dmabuf_)?mr\w{0,6}|alloc_pd) failed",
             "Call to ibv_create_qp failed",
         )
     ],
@@ -121,7 +121,8 @@ IB_FABRIC_UNREACHABLE = Problem(
             "NET/IB : Got completion with error 12, opcode 0, len 0, vendor err 129",
         ),
         Signature(
-            r"Call to ibv_modify_qp failed with (?:error|\d+) (?:Connection timed out|Network is unreachable)",
+            r"Call to ibv_modify_qp(?<!INFO Call to ibv_modify_qp) failed with (?:error|\d+) "
+            r"(?:Connection timed out|Network is unreachable)",
             "Call to ibv_modify_qp failed with error Connection timed out",
         ),
     ],

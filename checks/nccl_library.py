@@ -51,7 +51,10 @@ NCCL_LIBRARY_MISMATCH = Problem(
     title="torch loads another NCCL than it was built for",
     why="A second copy comes first on the library path, or another package has overwritten torch's own.",
     signatures=[
-        Signature(r"undefined symbol: nccl[A-Z]", "libtorch_cuda.so: undefined symbol: ncclCommRegister"),
+        Signature(
+            r"undefined symbol: nccl(?![a-z]{0,12}Plugin|Net|CollNet)[a-z]",
+            "libtorch_cuda.so: undefined symbol: ncclCommRegister",
+        ),
         Signature(
             r"ImportError: libnccl\.so\.2: cannot open shared object file",
             "ImportError: libnccl.so.2: cannot open shared object file",
@@ -79,7 +82,12 @@ NCCL_PCI_TOPOLOGY = Problem(
     code="nccl-pci-topology",
     title="NCCL can't find a GPU in /sys",
     why="It reads the PCI tree from /sys, which WSL and some virtual machines and containers don't show in full.",
-    signatures=["Could not find real path of /sys/class/pci_bus/"],
+    signatures=[
+        Signature(
+            r"Could not(?<!INFO Could not) find real path of /sys/class/pci_bus/",
+            "NCCL WARN Could not find real path of /sys/class/pci_bus/",
+        )
+    ],
     remedies=_a_newer_nccl,
     stage="process-group",
 )

@@ -68,8 +68,9 @@ def train_one_step(tell: Callable[..., None], device: Any, seconds_to_import: fl
     for expected, what in ((mean, "the mean of the ranks' own"), (first_ranks, "rank 0's")):
         error = ((got - expected).abs().max() / expected.abs().max()).item()
         if not error <= TOLERANCE:  # Also true of NaN.
-            tell(wrong_sum=f"after DDP's backward pass, gradients differ from {what} by {error:.1%} of the largest")
-            return
+            mistake = f"after DDP's backward pass, gradients differ from {what} by {error:.1%} of the largest"
+            tell(wrong_sum=mistake)
+            raise ArithmeticError(mistake)
     optimizer.step()
     tell(gradients=got.numel())
 

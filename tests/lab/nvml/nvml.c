@@ -1,0 +1,110 @@
+/* A libnvidia-ml.so.1 for the real nvidia-ml-py to load. A handle is the GPU's index plus one. */
+#include "scenario.h"
+
+typedef unsigned long long u64;
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
+typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { unsigned version; char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
+
+#define GPU ((int)handle - 1)
+#define NUMBER(function, key) \
+    int nvmlDeviceGet##function(long handle, unsigned *value) { return narrow(GPU, key, 0, value); }
+#define TWO_NUMBERS(function, key) \
+    int nvmlDeviceGet##function(long handle, unsigned *first, unsigned *second) { \
+        return narrow(GPU, key, 0, first) ?: narrow(GPU, key, 1, second); \
+    }
+
+int nvmlInitWithFlags(unsigned flags) { return status_of(MACHINE, "init"); }
+int nvmlShutdown(void) { return 0; }
+const char *nvmlErrorString(int code) { return "Another error"; }
+int nvmlSystemGetDriverVersion(char *version, unsigned size) { return text(MACHINE, "driver", version); }
+int nvmlSystemGetCudaDriverVersion(unsigned *version) { return narrow(MACHINE, "cuda", 0, version); }
+int nvmlDeviceGetCount_v2(unsigned *count) { return narrow(MACHINE, "count", 0, count); }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) {
+    *handle = index + 1;
+    return status_of(index, "handle");
+}
+
+int nvmlDeviceGetName(long handle, char *name, unsigned size) { return text(GPU, "name", name); }
+
+int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) {
+    snprintf(uuid, size, "GPU-%02xabcdef-0000-0000-0000-000000000000", GPU);
+    return status_of(GPU, "uuid");
+}
+
+int nvmlDeviceGetPciInfo_v3(long handle, Pci *pci) {
+    sprintf(pci->bus_id, "00000000:%02X:00.0", bus_of(GPU));
+    return status_of(GPU, "pci");
+}
+
+/* "memory TOTAL FREE", in MiB. */
+int nvmlDeviceGetMemoryInfo(long handle, u64 memory[3]) {
+    int error = wide(GPU, "memory", 0, &memory[0]) ?: wide(GPU, "memory", 1, &memory[1]);
+    memory[0] <<= 20, memory[1] <<= 20, memory[2] = memory[0] - memory[1];
+    return error;
+}
+
+/* "process PID MEMORY", in MiB. */
+int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, Process *process) {
+    u64 pid = 0;
+    int error = wide(GPU, "process", 0, &pid);
+    *count = pid != 0;
+    if (error || !pid) return error;
+    if (!process) return 7; /* Insufficient size. */
+    process->pid = pid;
+    wide(GPU, "process", 1, &process->memory);
+    process->memory <<= 20;
+    return 0;
+}
+
+TWO_NUMBERS(CudaComputeCapability, "capability")
+TWO_NUMBERS(MigMode, "mig")
+NUMBER(ComputeMode, "compute_mode")
+NUMBER(RetiredPagesPendingStatus, "retirement_pending")
+NUMBER(UtilizationRates, "utilization")
+NUMBER(CurrPcieLinkWidth, "pcie_width")
+NUMBER(MaxPcieLinkWidth, "pcie_max_width")
+
+int nvmlDeviceGetTemperature(long handle, int sensor, unsigned *value) { return narrow(GPU, "temperature", 0, value); }
+
+/* "ecc CORRECTED UNCORRECTED CORRECTED_EVER UNCORRECTED_EVER" */
+int nvmlDeviceGetTotalEccErrors(long handle, int type, int counter, u64 *count) {
+    return wide(GPU, "ecc", type + 2 * counter, count);
+}
+
+int nvmlDeviceGetRemappedRows(long handle, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    return narrow(GPU, "remapped", 0, corrected) ?: narrow(GPU, "remapped", 1, uncorrected)
+        ?: narrow(GPU, "remapped", 2, pending) ?: narrow(GPU, "remapped", 3, failed);
+}
+
+/* "slowdown FIRST LATER": what a GPU's first call gives, and its others. Like an old driver, it has the old name only. */
+int nvmlDeviceGetCurrentClocksThrottleReasons(long handle, u64 *reasons) {
+    static int calls[64];
+    return wide(GPU, "slowdown", calls[GPU]++ > 0, reasons);
+}
+
+/* "nvlinks UP ALL" */
+int nvmlDeviceGetNvLinkState(long handle, unsigned link, unsigned *active) {
+    unsigned up, all;
+    int error = narrow(GPU, "nvlinks", 0, &up) ?: narrow(GPU, "nvlinks", 1, &all);
+    if (error || link >= all) return error ?: 2; /* Invalid argument. */
+    *active = link < up;
+    return 0;
+}
+
+/* "fabric STATE STATUS" */
+int nvmlDeviceGetGpuFabricInfoV(long handle, Fabric *fabric) {
+    unsigned state;
+    int error = narrow(GPU, "fabric", 0, &state) ?: narrow(GPU, "fabric", 1, &fabric->status);
+    fabric->state = state;
+    return error;
+}
+
+/* "island N": GPUs have peer access if they are on the same one, and none on island 0. */
+int nvmlDeviceGetP2PStatus(long handle, long other, int kind, unsigned *status) {
+    unsigned here = 0, there = 0;
+    int error = narrow(GPU, "island", 0, &here) ?: narrow(other - 1, "island", 0, &there);
+    *status = here && here == there ? 0 : 1;
+    return error;
+}

@@ -1,0 +1,96 @@
+"""Makes a CPU build of torch pass for a GPU build. Its ranks are real, with tensors on the CPU and Gloo for NCCL.
+
+The GPUs are those of the libcuda stand-in. PRETEND names the build: cuda, hip or xpu. Faults come from
+../sabotage, whose conditions can use these variables: GPU, the rank's own; WITH_GPU_N, set to 1 for each GPU in
+the trial; BACKEND; and PAIR, the ranks of an all-reduce within a group.
+No kernel runs on the GPU that DEAD_GPU numbers.
+"""
+
+import ctypes
+import os
+import runpy
+import sys
+from pathlib import Path
+
+runpy.run_path(str(Path(__file__).parent.parent / "sabotage/sitecustomize.py"))
+
+BUILD = os.environ["PRETEND"]
+DEVICE, BACKEND = ("xpu", "xccl") if BUILD == "xpu" else ("cuda", "nccl")
+ARCHITECTURES = "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90"
+
+
+def visible_gpus():
+    cuda, number = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    if cuda.cuInit(0) == 0:
+        cuda.cuDeviceGetCount(ctypes.byref(number))
+    for ordinal in range(number.value):
+        cuda.cuDeviceGet(ctypes.byref(number), ordinal)
+        yield number.value
+
+
+def set_device(device):
+    gpus = list(visible_gpus())
+    if device.index >= len(gpus):
+        raise RuntimeError("CUDA error: invalid device ordinal" if gpus else "No CUDA GPUs are available")
+    os.environ["GPU"] = str(gpus[device.index])
+    with open(os.environ["GPU_SCENARIO"] + ".contexts", "a") as contexts:
+        print(os.environ["GPU"], file=contexts)
+    if os.environ["GPU"] == os.environ.get("DEAD_GPU"):
+        raise RuntimeError("CUDA error: unspecified launch failure")
+
+
+def pretend(torch):
+    dist, module = torch.distributed, getattr(torch, DEVICE)
+    init_process_group, all_reduce = dist.init_process_group, dist.all_reduce
+
+    class OnTheCpu(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            def moved(value):
+                return "cpu" if isinstance(value, torch.device) and value.type == DEVICE else value
+
+            return function(*map(moved, args), **{name: moved(value) for name, value in (kwargs or {}).items()})
+
+    def init_over_gloo(backend, **options):
+        os.environ["BACKEND"] = backend
+        if backend == BACKEND and "GPU" not in os.environ:
+            raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
+        init_process_group("gloo", **options)
+        gpus = [torch.zeros(1) for _ in range(dist.get_world_size())]
+        dist.all_gather(gpus, torch.tensor([float(os.environ.get("GPU", -1))]))
+        os.environ.update({f"WITH_GPU_{int(gpu)}": "1" for gpu in gpus})
+        if backend == "nccl" and os.environ.get("NCCL_DEBUG") == "INFO":
+            via = b"SHM/direct/direct" if os.environ.get("NCCL_P2P_DISABLE") == "1" else b"P2P/CUMEM"
+            ctypes.CDLL(None).printf(b"node:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via %s\n", via)
+
+    def all_reduce_in(tensor, group=None, **options):
+        os.environ["PAIR"] = ",".join(map(str, dist.get_process_group_ranks(group))) if group else ""
+        return all_reduce(tensor, group=group, **options)
+
+    setattr(torch.version, BUILD, {"cuda": "12.6", "hip": "6.4", "xpu": "20250101"}[BUILD])
+    setattr(dist, f"is_{BACKEND}_available", lambda: True)
+    dist.init_process_group, dist.all_reduce = init_over_gloo, all_reduce_in
+    torch._C._cuda_getArchFlags = lambda: ARCHITECTURES
+    module.device_count = lambda: len(list(visible_gpus()))
+    module.is_available = lambda: module.device_count() > 0
+    module.get_device_name = lambda index: f"Pretend {BUILD} card"
+    module.mem_get_info = lambda device: (2**36, 2**36)
+    module.set_device = set_device
+    OnTheCpu().__enter__()
+
+
+class AfterTorchLoads:
+    def find_spec(self, name, path=None, target=None):
+        if name != "torch":
+            return None
+        spec = next(filter(None, (other.find_spec(name, path) for other in sys.meta_path if other is not self)))
+        load = spec.loader.exec_module
+
+        def load_then_pretend(module):
+            load(module)
+            pretend(module)
+
+        spec.loader.exec_module = load_then_pretend
+        return spec
+
+
+sys.meta_path.insert(0, AfterTorchLoads())
