@@ -135,7 +135,7 @@ PEER_DIED = Problem(
     signatures=[
         Signature(r"Connection closed by (?:remote )?peer", "pair.cc:598] Connection closed by peer [10.0.0.1]:61606"),
         Signature(
-            rf"(?:(?:Read|write) error .{{0,80}}?|{SETTING_UP_NCCL}.{{0,300}}?|(?:Runtime|DistNetwork)Error: )"
+            rf"(?:(?:Read error|write error) .{{0,80}}?|{SETTING_UP_NCCL}.{{0,300}}?|(?:Runtime|DistNetwork)Error: )"
             rf"(?:{LOST_THE_STORE})",
             "Read error [10.0.0.1]:2043: Connection reset by peer",
         ),
@@ -160,7 +160,7 @@ NO_CAUSE_IN_LOG = Problem(
         ),
         Signature(
             r"exitcode ?: -?[1-9]|(?:exits|failed) with return code =? -?[1-9]|returned non-zero exit status"
-            r"|(?:exited|terminated|failed|finished|completed) with (?:exit )?(?:code|status) -?[1-9]"
+            r"|(?:ed with exit code|ed with exit status|exited with code|exited with status) -?[1-9]"
             r"|terminated with signal|exited on signal|exited with non-zero status",
             "failed (exitcode: 1) local_rank: 0",
         ),
@@ -175,12 +175,14 @@ NO_CAUSE_IN_LOG = Problem(
             "Sending process 484383 closing signal SIGTERM",
         ),
         Signature(
-            r"DataLoader worker .{0,60}?exited unexpectedly|Engine core initialization failed|Engine process failed to start"
-            r"|WorkerProc initialization failed|EngineDeadError|ActorDiedError|RayActorError",
+            r"DataLoader worker .{0,60}?exited unexpectedly|Engine core initialization failed"
+            r"|Engine process failed to start|WorkerProc initialization failed|EngineDeadError|ActorDiedError"
+            r"|RayActorError",
             "DataLoader worker (pid(s) 12) exited unexpectedly",
         ),
         Signature(
-            r"(?P<nccl>nccl(?:System|Internal|UnhandledCuda|Remote)Error:|ncclInvalid(?:Usage|Argument):|NCCL failure"
+            r"(?P<nccl>ncclSystemError:|ncclInternalError:|ncclUnhandledCudaError:|ncclRemoteError:"
+            r"|ncclInvalid(?:Usage|Argument):|NCCL failure"
             r"|NCCL error(?: \d|:| in:)|NCCL WARN Cuda failure)",
             "ncclSystemError: System call (e.g. socket, malloc) or external library call failed",
             tier=Tier.SYMPTOM,

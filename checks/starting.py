@@ -48,7 +48,8 @@ LOCAL_RANK_ARG = Problem(
     signatures=[
         Signature(r"unrecognized arguments: .{0,300}?--local[-_]rank", "error: unrecognized arguments: --local-rank=0"),
         Signature(
-            r"(?:not used by the HfArgumentParser: .{0,300}?|No such option:? '?|Unknown command line flag '|Override ')"
+            r"(?:not used by the HfArgumentParser: .{0,300}?|No such option:? '?"
+            r"|Unknown command line flag '|Override ')"
             r"-{0,2}local[-_]rank",
             "Some specified arguments are not used by the HfArgumentParser: ['--local-rank=0']",
         ),

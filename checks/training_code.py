@@ -22,6 +22,7 @@ MACHINE_ERRORS = (
     r"(?i)dist\w+error|::|memory|timeout|connection|brokenpipe|eof|interrupt|exit|accelerator|^ray\.|^socket\."
 )
 MACHINERY = r"torch/(?:distributed|cuda|multiprocessing)/|/multiprocessing/|/(?:socket|subprocess|selectors)\.py"
+RELAYED = r"(?i)(?:nccl|cuda|hip|gloo|cudnn) (?:error|failure)"
 NAMES = r"'[^']*'|\"[^\"]*\"|/\S*"
 TENSOR_CODE = r"/torch/(?:nn|autograd|optim|functional|_?tensor|utils/data/_utils/collate)|/modeling_\w+\.py"
 DISTRIBUTIONS = {
@@ -38,6 +39,8 @@ def _is_a_mistake_in_the_code(raised: Raised) -> bool:
     last = raised.frames[-1] if raised.frames else None
     is_mistake = bool(re.search(MISTAKES, raised.type))
     message = raised.message.partition("\n")[0][:1000]
+    if last and last.is_users and (is_mistake or re.match(r"raise [\w.]+\(", raised.source)):
+        return not re.search(RELAYED, message) and not re.search("Interrupt|Exit", raised.type)
     # In a mistake, a quoted name or a path is the user's own word: 'Namespace' object has no attribute 'gpu'.
     is_about_the_machine = re.search(ABOUT_THE_MACHINE, re.sub(NAMES, "", message) if is_mistake else message)
     if is_about_the_machine or re.search(MACHINE_ERRORS, raised.type):
@@ -54,7 +57,8 @@ def _install_it(case: Case) -> Iterator[Remedy]:
     package, _, inner = module.partition(".")
     if inner:
         yield Remedy(f"{package} is there but has no {inner}: install the version and build that the project asks for.")
-    elif package in DISTRIBUTIONS:
+        return
+    if package in DISTRIBUTIONS:
         command = case.shell.command(case.python, "-m", "pip", "install", DISTRIBUTIONS[package])
         yield Remedy("install it for the Python that runs the ranks, on every node.", commands=(command,))
     else:
@@ -159,6 +163,7 @@ MISSING_MODULE = Problem(
         Signature(
             r"(?:ModuleNotFound|Import)Error ?:? No module named (?:'(?P<module>[\w.]{1,200})')?",
             "ModuleNotFoundError: No module named 'tensorboard'",
+            unraised=Tier.ECHO,
         ),
         Signature(r"python[\d.]{0,5}(?:\.exe)?: No module named", "/usr/bin/python3: No module named deepspeed"),
     ],

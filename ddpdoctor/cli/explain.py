@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import sys
@@ -11,6 +12,7 @@ from typing import BinaryIO, Iterator, Sequence
 from ddpdoctor.cli.reporting import add_output_flags, check_output_flags, deliver
 from ddpdoctor.errors import UsageError
 
+ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 MOST_LOGS = 10_000
 DEEPEST_FOLDER = 4
 LOG_NAME = r"(?i)(?:\.(?:log|out|err|txt|[oe]\d+)|^std(?:out|err)|^error\.json|^log)(?:\.\d+)?(?:\.(?:gz|bz2|xz))?$"
@@ -23,6 +25,8 @@ def configure_explain(parser: ArgumentParser) -> None:
 
 
 def run_explain(arguments: Namespace) -> int:
+    # On a short log, imports are nearly the whole cost, and they make many objects but little garbage.
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     from ddpdoctor.logs.explain import explain_logs
     from ddpdoctor.plugins.catalog import Catalog
 

@@ -48,6 +48,8 @@ class Clue(NamedTuple):
     speaker: str
     user_frame: tuple[Frame, int] | None
     time: str
+    is_catch_all: bool = False
+    """No signature matched it."""
 
     @property
     def line(self) -> int:
@@ -93,7 +95,7 @@ class Reading:
 
     def clues(self) -> list[Clue]:
         kept = [clue for each in self._clues.values() for clue in each]
-        return kept + [self._last_error] if self._last_error else kept
+        return [*kept, self._last_error] if self._last_error else kept
 
     def trained_on_after(self, clue: Clue) -> bool:
         return self.finished_after(clue) or (len(self._steps) == self._steps.maxlen and clue.line < self._steps[0])
@@ -154,23 +156,33 @@ class Reading:
             said = next((each for each in spanned if each.thrown), spanned[0])
             tier = problem.tier if signature.tier is None else signature.tier
             thrown = said.thrown
+            if signature.unraised is not None and (thrown is None or thrown.is_harmless):
+                tier = signature.unraised
             if thrown and (tier == Tier.NOISE or problem is self._knowledge.inconclusive):
                 # Neither accounts for an exception, unless that is a wrapper around the failure of another process.
                 thrown = thrown if tier == Tier.ECHO and said is thrown.message[0] else None
             recognised.add(thrown)
             if any(each.line.is_own for each in spanned) and not self._is_launchers_victim(said, problem):
                 yield self._clue(problem, tier, spanned, thrown, groups(match), match[0])
-        for thrown in voice.exceptions:
-            first = thrown.message[0]
-            if thrown not in recognised and first.line.is_own and not thrown.is_harmless:
-                raised = thrown.raised()
-                rule = next((rule for rule in self._knowledge.exception_rules if rule.applies(raised)), None)
-                named, tier = (rule.problem, rule.problem.tier) if rule else (None, Tier.ECHO)
-                details = {"type": raised.type, "error": raised.message[:LONGEST_QUOTE]}
-                yield self._clue(named, tier, thrown.message[:1], thrown, details)
+        yield from self._clues_without_a_signature([each for each in voice.exceptions if each not in recognised])
         if voice.unfinished and voice.unfinished.is_own:
             start = Said(voice.unfinished, voice.unfinished.text, voice.unfinished.speaker, None, False)
             yield self._clue(self._knowledge.inconclusive, Tier.ECHO, [start], None, {})
+
+    def _clues_without_a_signature(self, exceptions: list[Thrown]) -> Iterator[Clue]:
+        """An exception that was raised from one of another kind only passes that one on."""
+        ruled: set[Thrown | None] = {None}
+        for thrown in exceptions:
+            raised = thrown.raised()
+            rules = self._knowledge.exception_rules if thrown.raised_from in ruled else []
+            problem = next((rule.problem for rule in rules if rule.applies(raised)), None)
+            if problem:
+                ruled.add(thrown)
+            if thrown.message[0].line.is_own and not thrown.is_harmless:
+                details = {"type": raised.type, "error": raised.message[:LONGEST_QUOTE]}
+                clue = self._clue(problem, problem.tier if problem else Tier.ECHO, thrown.message[:1], thrown, details)
+                was_handled_by_a_library = thrown.was_handled and not (raised.frames and raised.frames[-1].is_users)
+                yield clue._replace(form="handled" if was_handled_by_a_library else clue.form, is_catch_all=True)
 
     def _matches(self, said: list[Said]) -> Iterator[tuple[Problem, Signature, re.Match[str], list[Said]]]:
         pieces = [squash(each.text) for each in said]
@@ -209,16 +221,7 @@ class Reading:
         quotes = tuple(Quote(each.line.number, _clipped(each.text, matched)) for each in quoted[:MOST_LINES_QUOTED])
         frames = reversed(thrown.frames) if thrown else ()
         user_frame = next(((frame, line.number) for frame, line in frames if frame.is_users), None)
-        if first.is_warning:
-            form = "warning"
-        elif thrown:
-            form = (
-                "handled"
-                if thrown.was_handled and not (thrown.frames and thrown.frames[-1][0].is_users)
-                else "exception"
-            )
-        else:
-            form = "message"
+        form = "warning" if first.is_warning else "exception" if thrown else "message"
         named = re.search(r"\bRank (\d+)\]", first.text[:300])
         speaker = f"rank {named[1]}" if named and not first.speaker.startswith("rank") else first.speaker
         return Clue(problem, tier, form, self.name, quotes, details, speaker, user_frame, self._time_at(first.line))

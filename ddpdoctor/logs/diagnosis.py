@@ -58,7 +58,7 @@ def diagnose(readings: Sequence[Reading], inconclusive: Problem | None, known_to
         support = [*unknown, *sorted(signs, key=weight)]
     else:
         support = [clue for clue in (*errors, *live_warnings) if _supports(clue, cause)]
-    return Diagnosis(failed, cause, support, _others(cause, errors, warnings))
+    return Diagnosis(failed, cause, support, _others(cause, errors, warnings, outlived))
 
 
 def _root_cause(errors: list[Clue], warnings: list[Clue]) -> Clue | None:
@@ -84,12 +84,14 @@ def _brings_about(clue: Clue, effect: Clue) -> bool:
 
 
 def _supports(clue: Clue, cause: Clue) -> bool:
-    if clue.problem is None or cause.problem is None or clue.details.keys() >= {"type", "error"}:
+    if clue.problem is None or cause.problem is None or clue.is_catch_all:
         return False
     return clue.problem is cause.problem or clue.problem.code in cause.problem.explains
 
 
-def _others(cause: Clue | None, errors: list[Clue], warnings: list[Clue]) -> list[tuple[Clue, Severity]]:
+def _others(
+    cause: Clue | None, errors: list[Clue], warnings: list[Clue], outlived: set[int]
+) -> list[tuple[Clue, Severity]]:
     """Further causes and warnings. Symptoms and echoes are left out once something accounts for them."""
     told = {cause.problem.code, *cause.problem.explains} if cause and cause.problem else set()
     others: list[tuple[Clue, Severity]] = []
@@ -98,14 +100,13 @@ def _others(cause: Clue | None, errors: list[Clue], warnings: list[Clue]) -> lis
             continue
         is_error = any(clue is each for each in errors)
         # After a first failure, the exceptions that only a catch-all rule names are mostly those of cleaning up.
-        is_catch_all = clue.details.keys() >= {"type", "error"}
-        if clue.tier == Tier.NOISE:
+        is_another_cause = clue.tier == Tier.CAUSE and not clue.is_catch_all
+        has_passed = clue.tier == Tier.ECHO or (clue.tier == Tier.SYMPTOM and id(clue) in outlived)
+        if clue.tier == Tier.NOISE or (cause is None and has_passed and not is_error):
             others.append((clue, "info"))
-        elif cause and (clue.log, clue.line, clue.tier) == (cause.log, cause.line, Tier.SYMPTOM):
+        elif cause and (clue.log, clue.line) == (cause.log, cause.line) and clue.tier == cause.tier == Tier.SYMPTOM:
             others.append((clue, "warning"))
-        elif (cause is None and not is_error) or (
-            clue.tier == Tier.CAUSE and not is_catch_all and clue.form != "handled"
-        ):
+        elif (cause is None and not is_error) or (is_another_cause):
             others.append((clue, "error" if cause and is_error and clue.form == "exception" else "warning"))
         else:
             continue

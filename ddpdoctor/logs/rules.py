@@ -38,6 +38,8 @@ class Raised(NamedTuple):
     type: str
     message: str
     frames: tuple[Frame, ...] = ()
+    source: str = ""
+    """The line of code under the last frame."""
 
 
 class ExceptionRule(Contribution):

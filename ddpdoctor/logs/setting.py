@@ -33,6 +33,7 @@ VALUES = {
     "python_version": ("python3", r"(?i)[/\\]python(3\.\d{1,2}|3\d{1,2})[/\\]"),
     "nnodes": ("nodes", r"(?:--nnodes[= ]|--nnodes', '|min_nodes +: |nnodes=)(\d{1,6})\b"),
     "powershell": ("ps ", r"\b(PS) [A-Z]:\\|(NativeCommandError)"),
+    "windows_path": ("site-packages/", r"site-packages(\\)"),
     "cmd": (":/", r"(?m)^(?:\(.{1,60}\) ?)?([A-Z]):\\[^\n<>\"]{0,250}>"),
 }
 STATED_VERSION = re.compile(r"(?:==|`? version ?:? *|: *| {1,60}|-(?=[\w.+]+-py))v?(\d+\.\d+(?:\.\d+)?(?:\+\w+)?)")
@@ -68,7 +69,9 @@ class Setting:
         by_paths = next((system for system, _ in self._systems.most_common() if system), "")
         by_marks = self._first(SYSTEMS)
         system = (by_marks if by_paths == "Linux" and by_marks == "Darwin" else by_paths) or by_marks
-        system = system or ("Windows" if saved_as_utf16 or "powershell" in values or "cmd" in values else "")
+        system = system or (
+            "Windows" if saved_as_utf16 or values.keys() & {"powershell", "cmd", "windows_path"} else ""
+        )
         # PowerShell's commands fail loudly in cmd, while cmd's `set` does nothing in PowerShell.
         shell = (
             "sh" if system != "Windows" else "cmd" if "cmd" in values and "powershell" not in values else "powershell"

@@ -42,18 +42,25 @@ WARNS = re.compile(r"(?:Warning|WARNING|\bwarning)\b")
 class Thrown:
     """An exception while its message is still being read."""
 
-    def __init__(self, type: str, frames: list[tuple[Frame, Line]], is_harmless: bool) -> None:
+    def __init__(self, type: str, frames: list[tuple[Frame, Line]], source: str, is_harmless: bool) -> None:
         self.type = type
         self.frames = frames
+        self.source = source
         self.message: list[Said] = []
         self.is_harmless = is_harmless
         """It was logged as a warning, or Python says that it ignored it."""
         self.was_handled = False
         """Another exception was raised from it."""
+        self.raised_from: Thrown | None = None
 
     def raised(self) -> Raised:
         text = "\n".join(said.text for said in self.message)
-        return Raised(self.type, text.partition(self.type)[2].lstrip(" :\n"), tuple(frame for frame, _ in self.frames))
+        return Raised(
+            self.type,
+            text.partition(self.type)[2].lstrip(" :\n"),
+            tuple(frame for frame, _ in self.frames),
+            self.source,
+        )
 
 
 class Said:
@@ -76,6 +83,7 @@ class Voice:
         """The start of a traceback whose exception has not come."""
         self._stack: deque[tuple[Frame, Line]] = deque(maxlen=MOST_FRAMES)
         self._since_frame = 0
+        self._source = ""
         self._source_indent: int | None = None
         self._numbered_source = False
         self._open_quote = False
@@ -147,6 +155,9 @@ class Voice:
             if self._thrown and self._thrown.raised().message:
                 self._thrown = None
         elif self._is_source(text):
+            marked = re.match(r"(?:│ ❱|-+>) *\d+[ │]*", text) if self._numbered_source else None
+            if marked or not (self._source or self._numbered_source):
+                self._source = text[marked.end() if marked else 0 :].strip("│ ")
             self._open_quote = (text.count('"') + self._open_quote) % 2 == 1 and not self._numbered_source
         else:
             self._say(line, text.strip())
@@ -154,7 +165,7 @@ class Voice:
     def _push(self, frame: Frame, line: Line) -> None:
         self.frames.append(frame)
         self._stack.append((frame, line))
-        self._since_frame = 0
+        self._since_frame, self._source = 0, ""
 
     def _is_source(self, text: str) -> bool:
         if EXCEPTION.match(text.lstrip()) and (self._source_indent is None or _indent(text) <= self._source_indent):
@@ -180,7 +191,8 @@ class Voice:
         warning = WARNS.search(text, 0, 300)
         if type:
             is_harmless = line.level == "W" or self._passed_over or bool(warning and warning.start() < text.find(type))
-            self._thrown = Thrown(type, list(self._stack), is_harmless)
+            self._thrown = Thrown(type, list(self._stack), self._source, is_harmless)
+            self._thrown.raised_from = next((each for each in self.exceptions[-1:] if each.was_handled), None)
             self.exceptions.append(self._thrown)
             self._stack.clear()
             self.unfinished, self._passed_over, self._numbered_source, self._announced_for = None, False, False, 0

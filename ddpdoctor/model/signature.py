@@ -41,6 +41,8 @@ class Signature:
     """For a message that is weaker or stronger evidence than its Problem's others."""
     when: Callable[[Mapping[str, str]], bool] | None = None
     """A further condition on the named groups."""
+    unraised: Tier | None = None
+    """Its tier in a log where it is no exception's message, for what programs also print when they carry on."""
 
     @classmethod
     def literal(cls, text: str) -> Signature:

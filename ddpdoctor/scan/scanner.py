@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import textwrap
-import warnings
 from dataclasses import replace
-from typing import Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from ddpdoctor.logs.explain import advised_safely
 from ddpdoctor.model.facts import Table, Unavailable
 from ddpdoctor.model.problem import SEVERITIES, Case, Finding
 from ddpdoctor.model.remedy import Remedy, Step
-from ddpdoctor.model.report import SCHEMA_VERSION, CheckResult, Report, Tool, verdict_of
+from ddpdoctor.model.report import SCHEMA_VERSION, CheckResult, Report, Status, Tool, verdict_of
 from ddpdoctor.model.words import count
+from ddpdoctor.scan.edits import Edit, edits_for, places_in
 from ddpdoctor.scan.rules import Place, ScanRule
 from ddpdoctor.scan.source import Project, Source
 
@@ -28,92 +28,92 @@ def scan_project(
     crashed: Sequence[CheckResult] = (),
 ) -> Report:
     """`crashed` are the plug-ins and probes that failed, without which no verdict is complete."""
-    places: list[tuple[Source, Place]] = []
-    checks = [*crashed, *(_apply(rule, project, case, places) for rule in rules)]
-    places.sort(key=lambda each: (SEVERITIES.index(each[1].severity), each[0].name, each[1].line))
-    codes = dict.fromkeys(place.problem.code for _, place in places)
-    # Advice is for the frameworks that the project uses, of all that are installed.
-    used = {name: version for name, version in case.packages.items() if name == "torch" or _uses(project, name, codes)}
-    findings = tuple(
-        _finding([each for each in places if each[1].problem.code == code], replace(case, packages=used), checks)
-        for code in codes
-    )
-    is_complete = bool(project.sources) and all(check.status != "crashed" for check in checks)
+    found: dict[Source, list[tuple[ScanRule, Place]]] = {}
+    checks = [*crashed, *(_apply(rule, project, case, found) for rule in rules)]
+    edits = [edit for source, places in found.items() for edit in edits_for(source, places, case)]
+    edits.sort(key=lambda edit: (SEVERITIES.index(edit.place.severity), edit.source.name, edit.place.line))
+    by_code: dict[str, list[Edit]] = {}
+    for edit in edits:
+        by_code.setdefault(edit.place.problem.code, []).append(edit)
+    advised_for = _with_the_projects_packages(case, project) if edits else case
+    findings = tuple(_finding(each, advised_for, checks) for each in by_code.values())
     rows = tuple(unread.items())[:MOST_FILES_LISTED]
     title = "Could not be parsed" + (f" (the first {len(rows)}; --json has all)" if len(rows) < len(unread) else "")
-    listed = [
-        {"file": source.name, "line": place.line, "code": place.problem.code, "replacement": list(place.replacement)}
-        for source, place in places
-    ]
+    unparsed = [f"{count(len(unread), 'file')} that could not be parsed"] if unread else []
     return Report(
         schema_version=SCHEMA_VERSION,
         tool=Tool.running("scan"),
-        verdict=verdict_of(findings, is_complete),
+        verdict=verdict_of(findings, bool(project.sources) and all(check.status != "crashed" for check in checks)),
         findings=findings,
         checks=tuple(checks),
         tables=(Table(title, ("File", "Why"), rows),) if rows else (),
         tested=(f"the text of {count(len(project.sources), 'file')}",),
-        untested=(*[f"{count(len(unread), 'file')} that could not be parsed"] * bool(unread), "values set at run time"),
+        untested=(*unparsed, "values set at run time"),
         facts={
             "scan": {
                 "files": len(project.sources),
-                "places": listed,
+                "places": [_as_data(edit) for edit in edits],
                 "unparsed": [{"file": name, "reason": reason} for name, reason in unread.items()],
             }
         },
     )
 
 
-def _apply(rule: ScanRule, project: Project, case: Case, places: list[tuple[Source, Place]]) -> CheckResult:
-    found: list[tuple[Source, Place]] = []
-    crash = ""
+def _apply(
+    rule: ScanRule, project: Project, case: Case, found: dict[Source, list[tuple[ScanRule, Place]]]
+) -> CheckResult:
+    severities, crash = [], ""
     for source in project.sources:
         lowered = source.text.lower()
-        if not any(cue in lowered for cue in rule.cues):
-            continue
-        # A copy, so that its syntax tree is freed once the rule is done with it.
-        copy = type(source)(source.name, source.kind, source.text, project)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                found += [(source, place) for place in dict.fromkeys(rule.function(copy, case))]
+            places = places_in(source, source.text, rule, case) if any(cue in lowered for cue in rule.cues) else []
         except Unavailable as reason:
             return CheckResult(rule.id, "skipped", str(reason))
         except Exception as error:
             crash = f"{source.name}: {type(error).__name__}: {error}"
-    places += found
+            continue
+        for place in places:
+            found.setdefault(source, []).append((rule, place))
+            severities.append(place.severity)
     if crash:
         return CheckResult(rule.id, "crashed", crash)
-    severities = {place.severity for _, place in found}
-    status = "failed" if "error" in severities else "warned" if "warning" in severities else "passed"
-    return CheckResult(rule.id, status, count(len(found), "place") if found else "")  # type: ignore[arg-type]
+    status: Status = "failed" if "error" in severities else "warned" if "warning" in severities else "passed"
+    return CheckResult(rule.id, status, count(len(severities), "place") if severities else "")
 
 
-def _uses(project: Project, package: str, codes: Mapping[str, None]) -> bool:
-    module = package.replace("-", "_")
-    return bool(codes) and any(
-        f"import {module}" in each.text or f"from {module}" in each.text for each in project.sources
-    )
+def _with_the_projects_packages(case: Case, project: Project) -> Case:
+    """Advice is for the frameworks that the project imports, of all that are installed."""
+    used = {"torch", *(name.replace("_", "-").lower() for name in project.imported_packages())}
+    return replace(case, packages={name: version for name, version in case.packages.items() if name in used})
 
 
-def _finding(places: Sequence[tuple[Source, Place]], case: Case, checks: list[CheckResult]) -> Finding:
-    first = places[0][1]
-    reasons = " ".join(dict.fromkeys(place.reason for _, place in places))
+def _finding(edits: Sequence[Edit], case: Case, checks: list[CheckResult]) -> Finding:
+    first = edits[0].place
+    reasons = " ".join(dict.fromkeys(edit.place.reason for edit in edits))
     evidence = (
-        f"{source.name}:{place.line}: {source.lines[place.line - 1].strip()[:LONGEST_LINE]}" for source, place in places
+        f"{source.name}:{place.line}: {source.lines[place.line - 1].strip()[:LONGEST_LINE]}"
+        for source, place, *_ in edits
     )
     finding = advised_safely(first.problem.finding(first.severity, reasons, *evidence, scanned=True), case, checks)
-    edits = Remedy(
-        f"change {'this place' if len(places) == 1 else f'these {len(places)} places'}.", steps=tuple(_edits(places))
-    )
-    return replace(finding, remedies=(edits, *finding.remedies))
+    places = "this place" if len(edits) == 1 else f"these {len(edits)} places"
+    return replace(finding, remedies=(Remedy(f"change {places}.", steps=tuple(_steps(edits))), *finding.remedies))
 
 
-def _edits(places: Sequence[tuple[Source, Place]]) -> Iterator[Step]:
+def _steps(edits: Sequence[Edit]) -> Iterator[Step]:
     """Places that take the same lines share a step."""
-    by_text: dict[str, list[str]] = {}
-    for source, place in places:
-        span = f"{place.line}-{place.last_line}" if place.last_line > place.line else place.line
-        by_text.setdefault(textwrap.dedent("\n".join(place.replacement)), []).append(f"{source.name}:{span}")
+    by_text: dict[str, dict[str, None]] = {}
+    for source, _, first, last, replacement in edits:
+        name = f"{source.name}:{first}" + (f"-{last}" if last > first else "")
+        by_text.setdefault(textwrap.dedent("\n".join(replacement)), {})[name] = None
     for text, names in by_text.items():
         yield Step(f"{', '.join(names)} {'becomes' if len(names) == 1 else 'become'}:", code=tuple(text.split("\n")))
+
+
+def _as_data(edit: Edit) -> dict[str, Any]:
+    return {
+        "code": edit.place.problem.code,
+        "file": edit.source.name,
+        "line": edit.place.line,
+        "replaces": [edit.first_line, edit.last_line],
+        "replacement": list(edit.replacement),
+    }

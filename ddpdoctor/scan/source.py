@@ -24,6 +24,10 @@ class Project:
             self._answers[pattern, kinds] = found
         return self._answers[pattern, kinds]
 
+    def imported_packages(self) -> set[str]:
+        texts = (each.text for each in self.sources if each.kind == "python")
+        return {name for text in texts for name in re.findall(r"(?m)^ *(?:import|from) (\w+)", text)}
+
 
 class Setting(NamedTuple):
     """A plain value in a YAML file."""

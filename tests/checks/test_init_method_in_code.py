@@ -45,3 +45,9 @@ def test_a_store_that_asks_for_libuv(tmp_path):
     found = edits(scan(tmp_path, {"a.py": "init_process_group(b)"}, "windows-2.4"))
     assert found == [("libuv-not-built", 1, 'init_process_group(b, init_method="env://?use_libuv=0")')]
     assert edits(scan(tmp_path, {"run.bat": "set USE_LIBUV=0"}, "windows-2.4")) == []
+
+
+def test_two_faults_in_one_call_get_one_replacement(tmp_path):
+    found = edits(scan(tmp_path, {"a.py": "import os\ninit_process_group(\n    'nccl',\n)"}, "windows-1.7"))
+    mended = f"init_process_group(\n    'gloo', init_method=\"{URL}\", {RANKS},\n)"
+    assert found == [("rendezvous-handler-missing", 2, mended), ("nccl-not-built", 3, mended)]

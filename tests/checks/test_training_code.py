@@ -49,6 +49,12 @@ def test_look_alikes_are_quiet(line):
     assert codes(line) == []
 
 
+@pytest.mark.parametrize(("source", "code"), [("raise Lost(why)", "user-code-error"), ("send(x)", "no-cause-in-log")])
+def test_an_error_that_sounds_like_the_machines_is_the_codes_if_it_raised_it(source, code):
+    log = traceback("LostError: the connection timed out", None).replace("prepare(arguments)", source)
+    assert codes(log) == [code]
+
+
 def test_own_errors_get_no_advice_about_the_environment():
     (finding,) = explain(traceback("KeyError: 'labels'", None)).findings
     assert [(remedy.change, remedy.steps) for remedy in finding.remedies] == [(None, ())]

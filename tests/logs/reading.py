@@ -13,7 +13,7 @@ PEER_CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed 
 
 
 def traceback(error, library="distributed/distributed_c10d.py", source="return call()", rank=None):
-    text = f"""Traceback (most recent call last):
+    text = """Traceback (most recent call last):
   File "/home/ada/project/train.py", line 40, in <module>
     main()
   File "/home/ada/project/engine/setup.py", line 17, in start

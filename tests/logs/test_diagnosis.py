@@ -21,11 +21,12 @@ from tests.logs.reading import (
 )
 
 OWN_ERROR = traceback("ValueError: no samples", library=None, rank=1)
+CHAINED = "\nThe above exception was the direct cause of the following exception:\n\n"
 SOCKET_WARNING = "[W socket.cpp:401] [c10d] The server socket cannot be initialized on [::]:29500 (errno: 97 - No).\n"
 OLD_DRIVER = (
     "a.py:1: UserWarning: CUDA initialization: The NVIDIA driver on your system is too old (found version 11070)\n"
 )
-TIMEOUT = "[rank0]:[E301 10:30:00.1 ProcessGroupNCCL.cpp:616] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=80,\n"
+TIMEOUT = "[rank0]:[E301 10:30:00.1 a.cpp:616] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=80,\n"
 EXAMPLES = [
     (problem, signature)
     for problem in catalog().of(Problem)
@@ -65,6 +66,9 @@ def test_the_cause_is_found_under_victims_and_wrappers():
         ),
         (OLD_DRIVER + steps(5) + launcher(), ["no-cause-in-log", "driver-too-old"]),
         (traceback(PEER_CLOSED) + launcher(-9), ["host-oom-kill"]),
+        ("apex is optional (ImportError: No module named 'apex')\n" + launcher(-9), ["host-oom-kill"]),
+        (traceback(NO_NCCL) + CHAINED + OWN_ERROR.replace("[rank1]: ", ""), ["nccl-not-built"]),
+        (traceback(PEER_CLOSED) + CHAINED + OWN_ERROR.replace("[rank1]: ", ""), ["peer-died"]),
         (TIMEOUT + launcher(-6), ["collective-timeout"]),
         (OWN_ERROR + TIMEOUT + launcher(-6), ["user-code-error"]),
         (traceback(NO_NCCL) + OWN_ERROR, ["nccl-not-built"]),

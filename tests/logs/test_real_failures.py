@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -31,7 +32,8 @@ FAILURES = {
     "killed": ("if start() == 1: os.kill(os.getpid(), signal.SIGKILL)\ntime.sleep(30)", "host-oom-kill", "rank 1"),
     "silent exit": ("if start() == 1: os._exit(7)\ntime.sleep(30)", "no-cause-in-log", "rank 1"),
     "straggler": (
-        "start()\ngroup = dist.new_group(timeout=datetime.timedelta(seconds=2))\ntime.sleep(30 * dist.get_rank())\ndist.barrier(group)",
+        "start()\ngroup = dist.new_group(timeout=datetime.timedelta(seconds=2))\n"
+        "time.sleep(30 * dist.get_rank())\ndist.barrier(group)",
         "collective-timeout",
         None,
     ),
@@ -60,6 +62,22 @@ def test_under_torchrun(name, tmp_path):
     assert rank in (None, report.facts["log"]["first_to_fail"])
 
 
+def test_two_nodes(tmp_path):
+    body, port = "if start() == 1: {}['labels']" + OTHERS_GO_ON, free_port()
+
+    def node(rank):
+        (tmp_path / str(rank)).mkdir()
+        flags = ("--nnodes=2", f"--node_rank={rank}", f"--master_port={port}")
+        return log_of(sys.executable, tmp_path / str(rank), body, "-m", "torch.distributed.run", *flags)
+
+    with ThreadPoolExecutor() as pool:
+        logs = list(pool.map(node, (0, 1)))
+    assert explain(logs[0]).findings[0].code == "peer-died", logs[0].decode()
+    together = explain(*logs)
+    assert [finding.code for finding in together.findings if finding.severity != "info"] == ["user-code-error"]
+    assert together.facts["log"]["first_to_fail"] == "rank 1"
+
+
 def test_a_healthy_job(tmp_path):
     log = log_of(sys.executable, tmp_path, "print(start())\ndist.destroy_process_group()", *two_ranks())
     assert explain(log).verdict == "ready", log.decode()
@@ -78,7 +96,8 @@ def test_a_busy_port(tmp_path):
         ("import no_such_module", True, "missing-module"),
         ("torch.multiprocessing.spawn(print)", False, "spawn-without-main-guard"),
         (
-            "def work(rank): torch.ones(2) @ torch.ones(3)\nif __name__ == '__main__': torch.multiprocessing.spawn(work)",
+            "def work(rank): torch.ones(2) @ torch.ones(3)\n"
+            "if __name__ == '__main__': torch.multiprocessing.spawn(work)",
             False,
             "user-code-error",
         ),

@@ -30,7 +30,7 @@ def mend(folder, report):
     """Applies every replacement. Those in these tests keep their number of lines."""
     for place in report["facts"]["scan"]["places"]:
         lines = (folder / place["file"]).read_text().split("\n")
-        lines[place["line"] - 1 : place["line"] - 1 + len(place["replacement"])] = place["replacement"]
+        lines[place["replaces"][0] - 1 : place["replaces"][1]] = place["replacement"]
         (folder / place["file"]).write_text("\n".join(lines))
 
 
@@ -60,6 +60,18 @@ def test_the_replacements_make_a_real_job_run(tmp_path, cpu_build):
         [sys.executable, "-m", "torch.distributed.launch", f"--master-port={free_port()}", "train.py"], cwd=tmp_path
     )
     assert (job.exit_code, job.out.splitlines()[-1:]) == (0, ["met"]), job.err
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize(("torch", "code"), [("1.7.1", "rendezvous-handler-missing"), ("2.4.1", "libuv-not-built")])
+def test_the_replacements_make_a_real_job_run_on_windows(tmp_path, windows, torch, code):
+    write(tmp_path, {"train.py": BROKEN})
+    result = windows(torch).doctor("scan", "--json", "--no-redact", cwd=tmp_path)
+    assert sorted(result.errors) == sorted([code, "nccl-not-built"])
+    mend(tmp_path, result.report)
+    variables = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    job = windows(torch).python("train.py", env=variables, cwd=tmp_path)
+    assert "met" in job.out.split(), job.err
 
 
 @pytest.mark.lab
