@@ -62,8 +62,13 @@ def test_the_replacements_make_a_real_job_run(tmp_path, cpu_build):
     assert (job.exit_code, job.out.splitlines()[-1:]) == (0, ["met"]), job.err
 
 
-@pytest.mark.lab
-@pytest.mark.parametrize(("torch", "code"), [("1.7.1", "rendezvous-handler-missing"), ("2.4.1", "libuv-not-built")])
+@pytest.mark.parametrize(
+    ("torch", "code"),
+    [
+        pytest.param("1.7.1", "rendezvous-handler-missing", marks=pytest.mark.lab),
+        pytest.param("2.4.1", "libuv-not-built", marks=pytest.mark.matrix),
+    ],
+)
 def test_the_replacements_make_a_real_job_run_on_windows(tmp_path, windows, torch, code):
     write(tmp_path, {"train.py": BROKEN})
     result = windows(torch).doctor("scan", "--json", "--no-redact", cwd=tmp_path)
