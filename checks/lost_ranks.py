@@ -183,7 +183,7 @@ NO_CAUSE_IN_LOG = Problem(
         Signature(
             r"(?P<nccl>ncclSystemError:|ncclInternalError:|ncclUnhandledCudaError:|ncclRemoteError:"
             r"|ncclInvalid(?:Usage|Argument):|NCCL failure"
-            r"|NCCL error(?: \d|:| in:)|NCCL WARN Cuda failure)",
+            r"|NCCL error(?: \d|:| in:)|NCCL WARN Cuda failure|NET/IB ?: Got completion)",
             "ncclSystemError: System call (e.g. socket, malloc) or external library call failed",
             tier=Tier.SYMPTOM,
         ),

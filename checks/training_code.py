@@ -255,6 +255,7 @@ MODELS_DIFFER = Problem(
             "DDP expects same model across all ranks, but Rank 1 has 4 params, while rank 0 has inconsistent 2 params",
         ),
         "appears not to match sizes of the same param in process 0",
+        "appears not to match strides of the same param in process 0",
     ],
     remedies=[Remedy("build and freeze the model in the same way on every rank, whatever its rank or its data.")],
 )

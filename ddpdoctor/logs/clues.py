@@ -24,7 +24,7 @@ STEPS_THAT_SHOW_PROGRESS = 3
 LINES_TO_THE_NEXT_TIME = 60
 LAST_WORDS = 3
 FATAL = (
-    r"(?i:(?:\S{1,80}: )?(?:fatal )?error: +[^\d\s])|.{1,200}: command not found"
+    r"(?i:(?:\S{1,80}: )?(?:fatal )?error: +[^\d\s])|.{1,200}(?:: command not found|[a-z]Error: +[^\d\s])"
     r"|(?:.{0,200}\d )?(?:Killed|Aborted|Terminated|Segmentation fault|Bus error)(?: {2}| \(|$)"
 )
 FINISHED = r"(?i)\b(?:training (?:is )?(?:complete|finished|done)|(?:finished|end of) training|exits successfully)"
