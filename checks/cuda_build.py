@@ -166,12 +166,12 @@ CUDA_TOOLKIT_MISMATCH = Problem(
 @check("gpus.build", needs="torch.import")
 def build_has_cuda(facts: Facts) -> Iterator[Finding]:
     """Beside an NVIDIA GPU, torch is not a CPU build."""
-    gpus, build = facts[Gpus], facts[TorchBuild]
-    if gpus.gpus and build.kind == "CPU":
+    gpus, build, host = facts[Gpus], facts[TorchBuild], facts[Host]
+    if (gpus.gpus or host.jetson) and build.kind == "CPU":  # Older Jetsons have no NVML.
         # On Linux the CUDA build brings NCCL. On Windows that stays a fault of its own.
-        brings_nccl = facts[Host].system == "Linux"
+        brings_nccl = host.system == "Linux" and not host.jetson
         problem = replace(CPU_ONLY_TORCH, explains=["nccl-not-built"] if brings_nccl else [])
-        summary = f"torch {build.version} is a CPU build, and this machine has {gpus.models()}."
+        summary = f"torch {build.version} is a CPU build, and this machine has {gpus.models() or 'a Jetson GPU'}."
         yield no_gpu_training(problem, facts, summary).at(None)
 
 

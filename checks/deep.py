@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterator, Mapping
+from typing import ClassVar, Iterator, Mapping
 
 from ddpdoctor import (
     Case,
@@ -22,8 +22,10 @@ from ddpdoctor import (
 )
 
 from .advice.install import is_for_other_gpus
+from .cluster_all_reduce import ClusterTrial
 from .placement import Placement
 
+ENDS = (("slowest", 0), ("fastest", -1))
 TIMES_SLOWER = 4
 """Pairs that are sound differ less, whether or not they share a PCIe switch or a CPU."""
 
@@ -47,6 +49,7 @@ class Timing:
 class Deep(Section, id="deep", order=62):
     all_reduces: tuple[Timing, ...]
     pairs: tuple[Timing, ...] = ()
+    title: ClassVar[str] = "All-reduce bandwidth"
 
     def tested(self) -> Iterator[str]:
         yield "a DDP step fed by a DataLoader worker"
@@ -54,22 +57,29 @@ class Deep(Section, id="deep", order=62):
     def tables(self) -> Iterator[Table]:
         by_speed = sorted(self.pairs, key=lambda pair: pair.bus_bandwidth)
         rows = [("all", each) for each in self.all_reduces]
-        rows += [(f"{_both(by_speed[at])} ({word} pair)", by_speed[at]) for word, at in _ENDS if by_speed]
+        rows += [(f"{_both(by_speed[at])} ({word} pair)", by_speed[at]) for word, at in ENDS if by_speed]
         if self.all_reduces[0].world_size > 1:
             cells = [
                 (who, size(t.size), f"{t.seconds * 1000:.2f} ms", f"{t.bus_bandwidth:.3g} GB/s") for who, t in rows
             ]
-            yield Table("All-reduce bandwidth", ("Ranks", "Size", "Time", "Bus bandwidth"), tuple(cells))
+            yield Table(self.title, ("Ranks", "Size", "Time", "Bus bandwidth"), tuple(cells))
 
 
-_ENDS = (("slowest", 0), ("fastest", -1))
+@dataclass(frozen=True)
+class ClusterDeep(Deep, id="cluster-deep", order=63):
+    title: ClassVar[str] = "All-reduce bandwidth across nodes"
 
 
 def _both(pair: Timing) -> str:
     return " and ".join(map(str, pair.ranks))
 
 
-def measurements_of(trial: Trial) -> Deep:
+def _measurements(context: Context, of: type[Trial]) -> tuple[tuple[Timing, ...], tuple[Timing, ...]]:
+    if not context.options.deep:
+        raise Unavailable("needs --deep")
+    trial = context.facts[of]
+    if not trial.passed:
+        raise Unavailable("the trial failed")
     nodes = {rank.rank: rank.node for rank in trial.ranks}
     pairs: dict[tuple[int, ...], Timing] = {}
     for rank in trial.ranks:
@@ -78,17 +88,17 @@ def measurements_of(trial: Trial) -> Deep:
             if both not in pairs or seconds > pairs[both].seconds:
                 pairs[both] = Timing(both, 2, amount, seconds, rank.node != nodes.get(other, rank.node))
     together = [Timing((), trial.world_size, *each) for each in trial.ranks[0].notes["all_reduces"]]
-    return Deep(tuple(together), tuple(pairs[both] for both in sorted(pairs)))
+    return tuple(together), tuple(pairs[both] for both in sorted(pairs))
 
 
 @probe(Deep)
 def probe_deep(context: Context) -> Deep:
-    if not context.options.deep:
-        raise Unavailable("needs --deep")
-    trial = context.facts[Trial]
-    if not trial.passed:
-        raise Unavailable("the trial failed")
-    return measurements_of(trial)
+    return Deep(*_measurements(context, Trial))
+
+
+@probe(ClusterDeep, scope="cluster")
+def probe_cluster_deep(context: Context) -> ClusterDeep:
+    return ClusterDeep(*_measurements(context, ClusterTrial))
 
 
 def _look_at_its_path(case: Case) -> Iterator[Remedy]:
@@ -113,7 +123,7 @@ SLOW_LINK = Problem(
 )
 
 
-def slow_findings(deep: Deep, names: Mapping[int, str]) -> Iterator[Finding]:
+def slow_findings(deep: Deep, names: Mapping[int, str], on_gpus: bool = False) -> Iterator[Finding]:
     """Many slow pairs with no rank in common are the machine's design, such as NVLink between some GPUs only."""
     slow, usual = [], {}
     for crosses_nodes in (False, True):
@@ -128,12 +138,20 @@ def slow_findings(deep: Deep, names: Mapping[int, str]) -> Iterator[Finding]:
     best = max(slow, key=lambda pair: pair.bus_bandwidth)
     speed = f"{best.bus_bandwidth:.3g} GB/s; most pairs reach {usual[best.crosses_nodes]:.3g}"
     if len(common) == 2:
-        yield SLOW_LINK.warning(f"Ranks {who} reach {speed}.", on_gpus=bool(names))
+        yield SLOW_LINK.warning(f"Ranks {who} reach {speed}.", on_gpus=on_gpus)
     elif common:
-        yield SLOW_RANK.warning(f"With {len(slow)} partners, rank {who} reaches at most {speed}.", on_gpus=bool(names))
+        yield SLOW_RANK.warning(f"With {len(slow)} partners, rank {who} reaches at most {speed}.", on_gpus=on_gpus)
 
 
 @check("deep.bandwidth")
 def no_rank_lags(facts: Facts) -> Iterator[Finding]:
     """With --deep, no rank or pair is several times slower than the rest."""
-    return slow_findings(facts[Deep], {rank: card.label for rank, card in enumerate(facts[Placement].cards)})
+    deep, cards = facts[Deep], facts[Placement].cards
+    return slow_findings(deep, {rank: card.label for rank, card in enumerate(cards)}, on_gpus=bool(cards))
+
+
+@check("cluster-deep.bandwidth", scope="cluster")
+def no_rank_lags_across_nodes(facts: Facts) -> Iterator[Finding]:
+    """With --deep, the same holds among the ranks of all nodes."""
+    deep, trial = facts[ClusterDeep], facts[ClusterTrial]
+    return slow_findings(deep, {rank.rank: f"node {rank.node}" for rank in trial.ranks}, trial.device != "cpu")

@@ -15,7 +15,7 @@ from .inside.nvml import read_gpus
 
 NVML_TIMEOUT = 30.0  # Without the persistence daemon, attaching to eight GPUs alone can take half of it.
 MOST_READINGS = 3
-NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, GPU_IS_LOST, BLOCKED, VERSION_MISMATCH = 4, 9, 12, 15, 17, 18
+DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, GPU_IS_LOST, VERSION_MISMATCH = 9, 12, 15, 18
 # NVML's words for a GPU that it can't reach. Any other failure of a query leaves just that field unknown.
 LOST = re.compile(r"GPU is lost|requires (?:reset|restart)", re.IGNORECASE)
 PCI_DEVICES = Path("/sys/bus/pci/devices")

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Iterator
 
 from ddpdoctor import Context, Facts, Finding, Problem, Section, Trial, Unavailable, check, probe
 
+from .cluster_all_reduce import ClusterTrial
 from .infiniband import Rdma
+from .inside.transports import transports_in_log
 from .nccl_settings import NcclSettings, Setting, change_the_settings
 from .placement import Placement, gpus_of_the_job
 from .variables import Variables
-
-CHANNEL = re.compile(r"NCCL INFO (?:Channel|Ring) \d.* via (P2P|SHM|direct shared memory|NET/[\w -]*\w)(\S*)")
-NVLS_CHANNELS = re.compile(r"NCCL INFO .* [1-9]\d* nvls channels")
 
 
 @dataclass(frozen=True)
@@ -27,23 +25,32 @@ class Transports(Section, id="transports", order=61):
             yield f"NCCL over {' and '.join(self.chosen)}"
 
 
+@dataclass(frozen=True)
+class ClusterTransports(Transports, id="cluster-transports", order=63):
+    pass
+
+
 def transports_in(trial: Trial) -> tuple[str, ...]:
-    """Such as P2P, SHM, NVLS, NET/Socket or NET/IB with GPUDirect."""
-    log = "\n".join(rank.output for rank in trial.ranks)
-    chosen = {
-        kind.replace("direct shared memory", "SHM") + " with GPUDirect" * ("GDRDMA" in rest)
-        for kind, rest in CHANNEL.findall(log)
-    }
-    return tuple(sorted(chosen | ({"NVLS"} if NVLS_CHANNELS.search(log) else set())))
+    """A rank that failed did not get to tell them."""
+    chosen = {name for rank in trial.ranks for name in rank.notes.get("transports") or transports_in_log(rank.output)}
+    return tuple(sorted(chosen))
+
+
+def _logged(trial: Trial) -> tuple[str, ...]:
+    chosen = transports_in(trial)
+    if not chosen:
+        raise Unavailable("NCCL logged no transport")
+    return chosen
 
 
 @probe(Transports)
 def probe_transports(context: Context) -> Transports:
-    trial = context.facts[Trial]
-    chosen = transports_in(trial)
-    if not chosen:
-        raise Unavailable("NCCL logged no transport")
-    return Transports(chosen, trial.passed)
+    return Transports(_logged(context.facts[Trial]), context.facts[Trial].passed)
+
+
+@probe(ClusterTransports, scope="cluster")
+def probe_cluster_transports(context: Context) -> ClusterTransports:
+    return ClusterTransports(_logged(context.facts[ClusterTrial]), context.facts[ClusterTrial].passed)
 
 
 NCCL_SLOW_SETTING = Problem(

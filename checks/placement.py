@@ -24,7 +24,7 @@ from ddpdoctor import (
 from .devices import Device, Devices
 from .gpus import Gpu, Gpus
 from .inside.deep import measure_bandwidth, train_one_step
-from .inside.devices import flush_c_output
+from .inside.transports import tell_transports
 from .torch_build import TorchBuild
 from .variables import Variables
 
@@ -107,7 +107,7 @@ def place(job: Job, build: TorchBuild, devices: Devices) -> Placement:
 def probe_placement(context: Context) -> Placement:
     placement = place(context.job, context.facts[TorchBuild], context.facts[Devices])
     if placement.cards and placement.uses("nccl"):
-        placement = replace(placement, env={**placement.env, **NCCL_LOGGING}, extras=(Call.to(flush_c_output),))
+        placement = replace(placement, env={**placement.env, **NCCL_LOGGING}, extras=(Call.to(tell_transports),))
     if context.options.deep:
         step = Call.to(train_one_step, context.options.stage_timeout("import"))
         bandwidth = Call.to(measure_bandwidth, _room_for_a_tensor(context.facts, placement))

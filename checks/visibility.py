@@ -94,8 +94,10 @@ def _make_them_visible(case: Case) -> Iterator[Remedy]:
             "load the driver. After a kernel update, or under Secure Boot, it may have to be rebuilt or signed.",
             commands=("sudo modprobe nvidia",),
         )
+    elif gpus.kernel_module or gpus.driver_version:
+        yield Remedy("see that this user may open /dev/nvidia*. Under Slurm, ask for GPUs with --gres=gpu:N.")
     else:
-        yield Remedy("install NVIDIA's driver; under Slurm, run inside a job that asks for GPUs with --gres=gpu:N.")
+        yield Remedy("install NVIDIA's driver, or run on a machine that has GPUs.")
     if gpus and not gpus.gpus and case.job.uses("nccl"):
         yield Remedy("to run on CPUs, use Gloo.", kind="workaround", change=Change(backend="gloo"))
 

@@ -76,8 +76,8 @@ def install_release(case: Case, version: str, summary: str) -> Remedy:
 
 
 def install_cuda_build(case: Case) -> Remedy:
-    gpus = case.facts.get(Gpus)
-    where = "" if gpus and gpus.gpus else "on a machine with NVIDIA GPUs, "
+    gpus, host = case.facts.get(Gpus), case.facts.get(Host)
+    where = "" if (gpus and gpus.gpus) or (host and host.jetson) else "on a machine with NVIDIA GPUs, "
     return install_fitting_build(case, f"{where}install a CUDA build.")
 
 

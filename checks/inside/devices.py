@@ -90,8 +90,3 @@ def _driver(tell: Callable[..., None]) -> dict[str, Any]:
     status = call("cuInit", 0)
     ordinals = range(0 if status else number("cuDeviceGetCount"))
     return {"driver_status": status, "devices": [describe(number("cuDeviceGet", each)) for each in ordinals]}
-
-
-def flush_c_output(tell: Callable[..., None], device: Any) -> None:
-    """A stage of a trial. NCCL logs through C's buffered stdout, which a rank leaves without flushing."""
-    ctypes.CDLL(None).fflush(None)

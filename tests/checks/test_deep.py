@@ -2,10 +2,11 @@ from itertools import combinations
 
 import pytest
 
+from ddpdoctor import free_port
 from ddpdoctor_checks.deep import Deep, Timing, slow_findings
 from ddpdoctor_checks.inside.deep import disjoint_pairs
 from ddpdoctor_checks.placement import MIB
-from tests.lab.doctor import examine
+from tests.lab.doctor import DOCTOR, examine, finish, start
 from tests.lab.pretend_gpus import QUIET, pretend_machine
 
 # Beyond the room for a context, this leaves enough for tensors of 1 MiB and no more.
@@ -77,3 +78,14 @@ class TestOnRealRanks:
         run = examine(*QUIET, "--deep", env=pretend_machine(tmp_path, *NEARLY_FULL, faults=[fault]))
         assert run.codes == [code] and names in run.finding(code)["summary"]
         assert [timing["size"] for timing in run.report["facts"]["deep"]["all_reduces"]] == [MIB]
+
+    @pytest.mark.usefixtures("cpu_build")
+    def test_across_nodes(self, tmp_path):
+        job = [*DOCTOR, *QUIET, "--deep", "--json", "--nnodes", 2, "--master-addr", "127.0.0.1"]
+        job += ["--master-port", free_port()]
+        env = pretend_machine(tmp_path, *NEARLY_FULL)
+        nodes = [start([*job, "--node-rank", node], {**env, "CUDA_VISIBLE_DEVICES": node}) for node in (0, 1)]
+        first, _ = map(finish, nodes)
+        assert first.codes == []
+        assert first.report["tables"][-1]["title"] == "All-reduce bandwidth across nodes"
+        assert "NCCL over P2P" in first.report["tested"]

@@ -219,3 +219,9 @@ def test_two_devices_on_one_card():
     facts = gpu_facts((first, replace(second, bus_id=first.bus_id)))
     assert found(visibility.each_rank_has_a_gpu, facts) == [("duplicate-gpu", "error")]
     assert "parts of GPU 0" in told(visibility.each_rank_has_a_gpu, facts)
+
+
+def test_a_jetson_has_a_gpu_that_nvml_does_not_list():
+    facts = gpu_facts((), replace(LINUX, jetson=True, machine="aarch64"), build=CPU)
+    [remedy] = remedies(*cuda_build.build_has_cuda(facts), facts)
+    assert "JetPack" in remedy.steps[0].text and not remedy.commands

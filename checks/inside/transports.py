@@ -1,0 +1,30 @@
+"""Reads from NCCL's log which transports it chose."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+CHANNEL = r"NCCL INFO (?:Channel|Ring) \d.* via (P2P|SHM|direct shared memory|NET/[\w -]*\w)(\S*)"
+NVLS_CHANNELS = r"NCCL INFO .* [1-9]\d* nvls channels"
+
+
+def transports_in_log(log: str) -> list[str]:
+    """Such as P2P, SHM, NVLS, NET/Socket or NET/IB with GPUDirect."""
+    chosen = {
+        kind.replace("direct shared memory", "SHM") + " with GPUDirect" * ("GDRDMA" in rest)
+        for kind, rest in re.findall(CHANNEL, log)
+    }
+    return sorted(chosen | ({"NVLS"} if re.search(NVLS_CHANNELS, log) else set()))
+
+
+def tell_transports(tell: Callable[..., None], device: Any) -> None:
+    """A stage of a trial, since a rank's output doesn't leave its node. NCCL logs through C's buffered stdout."""
+    ctypes.CDLL(None).fflush(None)
+    with contextlib.suppress(OSError), open("/proc/self/fd/1", errors="replace") as output:
+        tell(transports=transports_in_log(output.read()))
