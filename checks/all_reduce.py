@@ -122,16 +122,23 @@ NATIVE_CRASH = Problem(
     title="A process died without a Python error",
     signatures=[
         Signature(
-            r"(?:exitcode ?:|return code =|exit code|exit status) (?:-(?:11|6|4|8)|32212254\d\d|3221226505)(?!\d)",
+            r"(?:exitcode ?:|return code =|exit code|exit status) (?:-(?:11|4|8)|32212254\d\d|3221226505)(?!\d)",
             "failed (exitcode: -11)",
         ),
         Signature(
-            r"(?:terminated with signal |died with <Signals\.)SIG(?:SEGV|ABRT|ILL|FPE)",
+            r"(?:terminated with signal |died with <Signals\.)SIG(?:SEGV|ILL|FPE)",
             "terminated with signal SIGSEGV",
         ),
         Signature(
-            r"Fatal Python error: (?:Segmentation fault|Aborted)|Segmentation fault \(core dumped\)|Caught signal 11",
+            r"Fatal Python error: Segmentation fault|Segmentation fault \(core dumped\)|Caught signal 11",
             "Segmentation fault (core dumped)",
+        ),
+        # NCCL and Gloo abort after they have printed an error, and then that error says more.
+        Signature(
+            r"(?:exitcode ?:|return code =|exit code|exit status) -6(?!\d)|Fatal Python error: Aborted"
+            r"|(?:terminated with signal |died with <Signals\.)SIGABRT",
+            "failed (exitcode: -6)",
+            tier=Tier.ECHO,
         ),
     ],
     remedies=_after_a_crash,

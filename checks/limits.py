@@ -252,6 +252,8 @@ HOST_OOM_KILL = Problem(
     signatures=[
         Signature(r"Detected \d+ oom[_-]kill event", "Detected 1 oom_kill event"),
         Signature(r"Out of memory: Kill(?:ed)? process|OOMKilled", "Out of memory: Killed process"),
+        Signature(r"CPUAllocator: (?:can't allocate|not enough) memory", "DefaultCPUAllocator: not enough memory"),
+        "killed due to the node running low on memory",
         Signature(r"is killed by signal: Killed", "DataLoader worker (pid 12) is killed by signal: Killed"),
         Signature(
             r"exitcode ?: -9(?!\d)|return code = -9(?!\d)|signal 9 \(SIGKILL\) received|terminated with signal SIGKILL"

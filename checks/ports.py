@@ -53,6 +53,7 @@ PORT_IN_USE = Problem(
             "RuntimeError: Address already in use",
         ),
         "name: EADDRINUSE",
+        Signature(r"(?:DistNetworkError:|WinError 10048\]) (?:Address already|Only one)", "[WinError 10048] Only one"),
         Signature(
             r"on port `\d+`, but another process is utilizing it",
             "on port `29500`, but another process is utilizing it",
@@ -95,6 +96,12 @@ STORE_CONNECT_TIMEOUT = Problem(
         Signature(
             "client socket has failed to connect to any network address",
             "The client socket has failed to connect to any network address",
+            tier=Tier.SYMPTOM,
+        ),
+        Signature(
+            r"server socket on .{1,300}?has timed out, will retry|TCP client failed to connect/validate to host"
+            r"|client socket has failed to connect to .{1,300}?\(errno: (?:110|113) -",
+            "The server socket on [node0]:29500 has timed out, will retry.",
             tier=Tier.SYMPTOM,
         ),
         Signature(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Iterator
 
-from ddpdoctor import Case, Facts, Finding, Problem, Remedy, RollCall, Signature, check, count, numbered
+from ddpdoctor import Case, Facts, Finding, Problem, Remedy, RollCall, Signature, Tier, check, count, numbered
 
 from .ports import PORT_IN_USE, STORE_CONNECT_TIMEOUT
 from .store import STALE_OR_DUPLICATE_RANKS
@@ -30,8 +30,16 @@ RANKS_MISSING = Problem(
     why="The ranks that did arrive wait for the rest in silence. A longer timeout doesn't start them.",
     signatures=[
         Signature(
-            r"store based barrier.{0,120}?world_size=(?P<world_size>\d{1,9}), worker_count=(?P<workers>\d{1,9})",
+            r"store based barrier on.{0,120}?world_size=(?P<world_size>\d{1,9}), worker_count=(?P<workers>\d{1,9})",
             "store based barrier on rank: 5, for key: store_based_barrier_key:1 (world_size=8, worker_count=4",
+            when=lambda seen: int(seen["workers"]) < int(seen["world_size"]),
+        ),
+        # Healthy jobs say this too, while their ranks arrive.
+        Signature(
+            r"Waiting in store based barrier.{0,160}?world_size=(?P<world_size>\d{1,9}), "
+            r"(?:worker_count|num_workers_joined)=(?P<workers>\d{1,9})",
+            "Waiting in store based barrier to initialize process group for rank: 0 (world_size=8, worker_count=4",
+            tier=Tier.ECHO,
             when=lambda seen: int(seen["workers"]) < int(seen["world_size"]),
         ),
         Signature(

@@ -75,7 +75,7 @@ def _meet_in_a_file(case: Case) -> Iterator[Remedy]:
 
 def _mend_the_url(case: Case) -> Iterator[Remedy]:
     url = without_strays(case.job.init_method or "")
-    scheme, _, rest = url.rpartition("://")
+    scheme, _, rest = re.sub("^tcp:/*", "tcp://", url).rpartition("://")
     host, port = split_endpoint(rest.partition("?")[0].rstrip("/"))
     if not url:
         yield Remedy("write it as env://, tcp://HOST:PORT or file:///PATH, with no quotes inside the value.")
@@ -89,7 +89,7 @@ def _mend_the_url(case: Case) -> Iterator[Remedy]:
         mended = file_url(path) if path else file_store(case)
     else:
         usable_port = port if port.isdecimal() and 0 < int(port) < 65536 else unused_port(case)
-        host = re.sub("^tcp:/*", "", host) or "127.0.0.1"
+        host = host or "127.0.0.1"
         mended = f"tcp://{f'[{host}]' if ':' in host else host}:{usable_port}"
     yield Remedy(f"write it as {mended}", change=Change(init_method=mended))
 

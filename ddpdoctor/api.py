@@ -20,7 +20,7 @@ from ddpdoctor.plugins.patches import Patch
 from ddpdoctor.plugins.steps import check, probe
 from ddpdoctor.process.worker import Outcome
 from ddpdoctor.scripts.calls import diagnose, preflight
-from ddpdoctor.trial.rendezvous import file_path, file_url, free_port, unused_file_url
+from ddpdoctor.trial.rendezvous import file_path, file_url, free_port, port_is_taken, unused_file_url
 
 __all__ = [
     "NO_LAUNCHER",
@@ -63,6 +63,7 @@ __all__ = [
     "free_port",
     "launcher_name",
     "numbered",
+    "port_is_taken",
     "port_number",
     "preflight",
     "probe",

@@ -1,3 +1,4 @@
+import signal
 from importlib import metadata
 
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import settings
 from tests.lab import pythons
 from tests.lab.hosts import Network
 from tests.lab.windows import Windows, install_doctor
+
+# A shell starts background jobs with Ctrl-C ignored, and the doctors under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

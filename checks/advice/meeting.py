@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import os
 
-from ddpdoctor import NO_LAUNCHER, Case, Change, free_port, unused_file_url
+from ddpdoctor import NO_LAUNCHER, Case, Change, free_port, port_is_taken, unused_file_url
 
 LOOPBACK = "127.0.0.1"
+LASTING_PORTS = range(20000, 29400)
+"""Below those that systems hand to outgoing connections, so that one stays free until the user takes it."""
 PORT_FOR_ANOTHER_MACHINE = 29517
 
 
@@ -17,7 +20,8 @@ def unused_port(case: Case) -> int:
 @functools.lru_cache(maxsize=None)
 def _one_free_port(in_place_of: int | None) -> int:
     """The same in every remedy, so that they agree when combined."""
-    return free_port()
+    ports = (LASTING_PORTS[int.from_bytes(os.urandom(2), "big") % len(LASTING_PORTS)] for _ in range(20))
+    return next((port for port in ports if port != in_place_of and not port_is_taken(port)), None) or free_port()
 
 
 def move_master(case: Case, address: str | None = None, port: int | None = None) -> Change:

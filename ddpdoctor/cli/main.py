@@ -33,8 +33,16 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message)
 
 
+class Terminated(BaseException):
+    """Not SystemExit, which is caught where a plug-in might raise it."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except UsageError as error:
@@ -44,6 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return USAGE_EXIT
     except KeyboardInterrupt:
         return INTERRUPTED_EXIT
+    except Terminated:
+        return 128 + signal.SIGTERM
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 HEARTBEAT_SECONDS = 0.25
 REAP_SECONDS = 0.003
+WARDEN_SECONDS = 30
 
 
 def append(base: str, event: dict[str, Any]) -> None:
@@ -140,6 +141,8 @@ def serve_forks() -> None:
             if select.select([requests], [], [], REAP_SECONDS if bases else None)[0]:
                 line = requests.readline()
                 if not line:
+                    # The doctor is dead. Its warden finds the forks' own children through this process.
+                    time.sleep(WARDEN_SECONDS)
                     return
                 request = json.loads(line)
                 pid = os.fork()

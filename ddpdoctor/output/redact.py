@@ -38,11 +38,11 @@ NAME = r"[A-Za-z0-9](?:[\w.-]{0,251}\w)?"
 HOME = r"(?:/home|/Users|\\Users|\\home|Documents and Settings)[/\\]{1,2}"
 USER_PLACES = re.compile(
     rf"(?i)(?<=:)[\\/]{{1,2}}Users[\\/]{{1,2}}([^\\/\n'\"<>:]{{1,40}})[\\/]|{HOME}([^\\/\s'\"<>:;,]+)"
-    rf"|(?<![\w.:/-])([\w.-]{{1,64}})@[A-Za-z]"
+    rf"|(?<![\w.:/-])([\w.-]{{1,64}})@(?-i:[a-z])"
 )
 HOST_PLACES = re.compile(
-    rf"(?i)\b(?:tcp|https?|ssh|etcd)://(?:[^/\s@]*@)?({NAME})"
-    r"|\w@([A-Za-z][\w.-]*\w)"
+    rf"(?i)\b(?:tcp|https?|ssh|etcd)://(?:[^/\s]*@)?({NAME})"
+    r"|\w@((?-i:[a-z])[\w.-]*\w)"
     rf"|(?<![\w.-])({NAME}):\d+:\d+ \[\d+\]"  # NCCL's log
     rf"|\bhost(?:name)? +: +({NAME})"  # torchrun's summary
     rf"|\b(?:to|of|on) \(({NAME}), ?\d+\)|\[({NAME})\]:\d{{2,5}}\b"  # c10d's sockets
@@ -52,7 +52,7 @@ HOST_PLACES = re.compile(
     r"|(?<![\w./\\-])((?:[a-z0-9-]{1,63}\.){2,8}(?:com|org|net|edu|gov|mil|ai|cloud|local|internal|lan|corp|cluster"
     r"|example|de|uk|fr|cn|jp|kr|ch|ca|au|nl|se|ru|eu))(?![\w(-]|\.\w)"
 )
-SECRET_NAME = r"[\w.-]{0,40}(?:token|secret|passw(?:or)?d|passphrase|credential|api[_-]?key|[_-]key|_pass|_pwd|_auth)s?"
+SECRET_NAME = r"[\w.-]{0,40}(?:token|secret|passw(?:or)?d|passphrase|credentials?|api_?key|[_-]key|_pass|_pwd|_auth)"
 BEFORE_A_SECRET = rf"{SECRET_NAME}[\"']?(?:\s?=\s?|: )|--(?:{SECRET_NAME}|key)(?:[ =]|', )|Bearer |Basic (?=\S{{16}})"
 SECRETS = re.compile(
     rf"(?i)(?P<keep>(?<![\w.-])(?:{BEFORE_A_SECRET}))"

@@ -9,7 +9,7 @@ from ddpdoctor.model.job import NO_LAUNCHER
 from ddpdoctor.model.problem import Finding
 from ddpdoctor.model.remedy import Change, Remedy
 from ddpdoctor.model.signature import Tier
-from ddpdoctor.model.trial import Plan, Trial
+from ddpdoctor.model.trial import Plan, Trial, stage_order
 from ddpdoctor.trial.runner import NotTried
 
 MOST_TRIALS = 16
@@ -80,7 +80,10 @@ class Prover:
             return remedy
         whole = next(self._completions(ground, change, {finding.code}, remedy.guess), None)
         if whole is None:
-            return replace(remedy, proof="failed", proof_detail=self._trial(ground + change).summary())
+            before, after = self._trial(ground), self._trial(ground + change)
+            if stage_order(after.failed_stage) > stage_order(before.failed_stage) and not remedy.guess:
+                return replace(remedy, proof_detail=f"the trial got further with it, and then {after.result()}")
+            return replace(remedy, proof="failed", proof_detail=after.summary())
         # A guess that seems to help may only have met a fault that comes and goes.
         without = self._trial(ground + (whole - change), again=remedy.guess)
         if without.passed:
@@ -107,16 +110,19 @@ class Prover:
                         yield from self._completions(ground, change + addition, mended | {obstacle.code}, guess)
 
     def _obstacles(self, trial: Trial, mended: set[str], guess: bool) -> list[Finding]:
-        shown = [finding for finding in self._diagnose(trial) if finding.tier == Tier.CAUSE]
+        # What a check has seen comes with better remedies than what an error message suggests.
+        known = {finding.code: finding for finding in reversed(self.findings)}
+        causes = [finding for finding in self._diagnose(trial) if finding.tier == Tier.CAUSE]
+        shown = [replace(known.get(finding.code, finding), severity="error") for finding in causes]
         if any(finding.code in mended for finding in shown):
             return []
-        errors = [finding for finding in self.findings if finding.severity == "error"]
+        errors = {code: finding for code, finding in known.items() if finding.severity == "error"}
         # A guess can run into a fault that the job itself never would.
         for hidden in [] if guess else shown:
-            if all(hidden.code != error.code for error in errors):
+            if hidden.code not in errors:
                 self._reveal(hidden.adding(f"It shows with {trial.plan.change.describe()}."))
-        predicted = [error for error in errors if error.stage == trial.failed_stage and error.code not in mended]
-        return [*shown, *(error for error in predicted if all(error.code != each.code for each in shown))]
+        predicted = [error for error in errors.values() if error.stage == trial.failed_stage]
+        return [*shown, *(error for error in predicted if error.code not in {*mended, *(each.code for each in shown)})]
 
     def _reveal(self, hidden: Finding) -> None:
         if self._baseline.passed:

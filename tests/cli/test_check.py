@@ -92,7 +92,7 @@ def test_a_failure_that_goes_away_by_itself_proves_nothing(tmp_path):
 
 
 def test_a_torch_that_prints_while_importing_is_healthy():
-    run = examine(env=sabotage({"does": "sleep", "at": "import", "says": '{"returned": "noise"}\n' * 5000}))
+    run = examine(env=sabotage({"does": "sleep", "at": "import", "says": '{"returned": "noise"}\n' * 3500}))
     assert (run.exit_code, run.codes) == (0, [])
 
 

@@ -9,6 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from jsonschema import Draft202012Validator
+
+from ddpdoctor.saved.schema import report_schema
+
 LAB = Path(__file__).parent
 ROOT = LAB.parent.parent
 DOCTOR = [sys.executable, "-m", "ddpdoctor"]
@@ -34,8 +38,11 @@ class Run:
 
     @cached_property
     def report(self):
+        """Every report that a test reads is checked against the schema."""
         assert self.out.startswith("{"), self.out + self.err
-        return json.loads(self.out)
+        report = json.loads(self.out)
+        Draft202012Validator(report_schema()).validate(report)
+        return report
 
     @property
     def codes(self):

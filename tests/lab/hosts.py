@@ -22,7 +22,8 @@ def _obstacle():
 
 
 class Namespace:
-    def __init__(self, *unshare):
+    def __init__(self, *unshare, as_root=False):
+        self.as_root = as_root
         self._holder = subprocess.Popen([*unshare, *HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self._holder.stdout.readline() == b"ready\n"
         self.pid = self._holder.pid
@@ -30,7 +31,8 @@ class Namespace:
     @property
     def enter(self):
         """A prefix that runs a command here."""
-        return ["nsenter", f"--target={self.pid}", "-U", "-n", "-m", "-u", "--preserve-credentials", "--wd=."]
+        user = [] if self.as_root else ["--user", "--preserve-credentials"]
+        return ["nsenter", f"--target={self.pid}", *user, "--net", "--mount", "--uts", "--wd=."]
 
     def sh(self, script):
         done = subprocess.run([*self.enter, "sh", "-ec", script], env={"PATH": PATH}, capture_output=True, text=True)
@@ -43,7 +45,7 @@ class Namespace:
 
 class Host(Namespace):
     def __init__(self, switch, number, folder, interface="eth0"):
-        super().__init__(*switch.enter, "unshare", "--net", "--mount", "--uts")
+        super().__init__(*switch.enter, "unshare", "--net", "--mount", "--uts", as_root=switch.as_root)
         self.name, self.address, self.interface = f"host{number}", f"10.77.0.{number + 1}", interface
         self.switch_port, self._folder = f"port{number}", folder / self.name
         self._folder.mkdir()
@@ -57,7 +59,7 @@ class Host(Namespace):
         self.resolve()
 
     def rename(self, name):
-        self.sh(f"echo {name} > /proc/sys/kernel/hostname || hostname {name}")
+        self.sh(f"{sys.executable} -c 'import socket; socket.sethostname(\"{name}\")'")
 
     def replace_file(self, path, text):
         stand_in = self._folder / path.strip("/").replace("/", "-")
@@ -81,12 +83,14 @@ class Host(Namespace):
 class Network(contextlib.ExitStack):
     """Hosts on one bridge."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, as_root=False):
         super().__init__()
         if _obstacle():
             pytest.skip(f"can't make namespaces: {_obstacle()}")
         self._folder, self.hosts = folder, []
-        self.switch = Namespace("unshare", "--map-root-user", "--net", "--mount", "--uts")
+        self.switch = Namespace(
+            "unshare", *["--map-root-user"] * (not as_root), "--net", "--mount", "--uts", as_root=as_root
+        )
         self.callback(self.switch.close)
         self.switch.sh("ip link add switch type bridge; ip link set switch up")
 

@@ -115,6 +115,7 @@ def _prepare_wine():
     # Without this, a process that crashes waits for Wine's debugger.
     on_crash = r"HKLM\Software\Microsoft\Windows NT\CurrentVersion\AeDebug"
     _run(WINE, "reg", "add", on_crash, "/v", "Debugger", "/d", "", "/f", **quiet)
+    (WINE_PREFIX / "dosdevices/e:").symlink_to(CACHE)
     done.touch()
 
 

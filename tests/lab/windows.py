@@ -25,6 +25,7 @@ def install_doctor(site):
 class Windows:
     def __init__(self, launcher, site):
         self.launcher, self.site = launcher, site
+        self.executable = windows_path(launcher.with_name("python.exe"))
 
     def environment(self, **variables):
         extra = [windows_path(variables.pop("PYTHONPATH"))] if "PYTHONPATH" in variables else []

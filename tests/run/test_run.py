@@ -82,7 +82,8 @@ def test_output_is_live_and_signals_reach_the_job():
 @pytest.mark.parametrize(("number", "exit_code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_ctrl_c_or_a_kill_leaves_no_process(number, exit_code):
     process = start_job(
-        "import subprocess, time; print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid, flush=True); time.sleep(600)"
+        "import subprocess, time\n"
+        "print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid, flush=True); time.sleep(600)"
     )
     grandchild = psutil.Process(int(process.stdout.readline()))
     process.send_signal(number)
@@ -91,11 +92,15 @@ def test_ctrl_c_or_a_kill_leaves_no_process(number, exit_code):
     assert not psutil.wait_procs([grandchild], timeout=5)[1] or grandchild.status() == psutil.STATUS_ZOMBIE
 
 
-def test_memory_stays_flat_and_line_numbers_true_however_much_the_job_prints():
+def test_memory_stays_flat_however_much_the_job_prints():
     job = python(
         "import sys\nfor _ in range(3000): sys.stdout.write(('x' * 99 + '\\n') * 1000)\nsys.stdout.flush(); 1 / 0"
     )
-    measure = "import resource, subprocess, sys; subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT); print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    measure = (
+        "import resource, subprocess, sys\n"
+        "subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
     done = run(python(measure, *DOCTOR, *QUICK, "--passive", "--", *job))
     assert int(done.out) < 150_000  # kB, against 300 MB of output
 
@@ -110,13 +115,13 @@ def test_fix_trains_a_script_that_names_nccl(launch, tmp_path, cpu_build):
     )
     env = {"PYTHONPATH": tmp_path / "site", "TMPDIR": tmp_path / "tmp"}
     command = {
-        "spawn": [sys.executable, TRAIN, "--spawn", "nccl", f"tcp://127.0.0.1:{free_port()}"],
-        "torchrun": [*TORCHRUN, "--standalone", "--nproc-per-node", "2", TRAIN, "nccl"],
+        "spawn": [sys.executable, TRAIN, "--spawn", "--ddp", "nccl", f"tcp://127.0.0.1:{free_port()}"],
+        "torchrun": [*TORCHRUN, "--standalone", "--nproc-per-node", "2", TRAIN, "--ddp", "nccl"],
     }[launch]
     assert "doesn't have NCCL built in" in run(command).err
     done = doctor("run", "--fix", "--", *command, env=env)
     assert_trained(done)
-    assert done.err.index("uses Gloo where") < done.err.index("own hook") < done.err.index("To make it permanent")
+    assert done.err.index("uses Gloo where") < done.err.rindex("own hook") < done.err.index("To make it permanent")
     assert not list((tmp_path / "tmp").glob("ddpdoctor*"))
 
 

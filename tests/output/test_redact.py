@@ -1,0 +1,128 @@
+import getpass
+import json
+import socket
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpdoctor.output.redact import redact
+from tests.lab.doctor import doctor
+
+TOKEN = "hf_" + "Zq7" * 11
+
+
+def redacted(text, **facts):
+    return redact({"facts": facts, "text": text})["text"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('File "/home/mrossi/x.py", and mrossi_env', 'File "/home/<user-N>/x.py", and <user-N>_env'),
+        ("C:\\Users\\Li Wei\\env and C:/users/li wei/t", "C:\\Users\\<user-N>\\env and C:/users/<user-N>/t"),
+        ("connect to (gpu-17, 29500); gpu-17.log", "connect to (<host-N>, 29500); <host-N>.log"),
+        ("dgx4:12:34 [0] NCCL INFO eth0:10.1.2.3<0>", "<host-N>:12:34 [0] NCCL INFO eth0:<address-N><0>"),
+        ("login3.hpc.uni.edu is down", "<host-N> is down"),
+        ("[2001:db8::7]:1 [::ffff:10.0.0.9]:1 0c:42:a1:00:00:01", "[<address-N>]:1 [::ffff:<address-N>]:1 <address-N>"),
+        ("GPU-5fd4f087-86f3-7a43-b711-4771313afc50", "<gpu-N>"),
+        ("https://bob:p@ss@pkgs.corp/simple", "https://<hidden>@<host-N>/simple"),
+        (
+            f"--hub_token abc --lr 1 WANDB_API_KEY='a b' {TOKEN}",
+            "--hub_token <hidden> --lr 1 WANDB_API_KEY=<hidden> <hidden>",
+        ),
+        ("['train.py', '--password', 'abc']", "['train.py', '--password', <hidden>]"),
+    ],
+)
+def test_what_identifies_or_unlocks_is_replaced(text, expected):
+    assert redacted(text).translate(str.maketrans("123456789", "N" * 9)) == expected.translate(
+        str.maketrans("123456789", "N" * 9)
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "127.0.0.1:29500 127.0.1.1 0.0.0.0 [::]:1 ::1 172.17.0.2 localhost",
+        "nvidia-cublas-cu12==12.4.5.8, driver 550.54.14, NCCL 2.21.5, 00000000:3B:00.0 at 12:30:45",
+        "torch.distributed.elastic.agent.server.api https://download.pytorch.org/whl/cu126 c10d::ProcessGroup",
+        "for key: store_based_barrier_key:1 (world_size=4), max_tokens=5",
+    ],
+)
+def test_what_a_maintainer_needs_is_kept(text):
+    assert redacted(text) == text
+
+
+def test_a_user_called_a_on_a_host_called_torch_garbles_nothing(monkeypatch):
+    monkeypatch.setattr(getpass, "getuser", lambda: "a")
+    monkeypatch.setattr(socket, "gethostname", lambda: "torch")
+    text = "a rank of torch 2.4 in /home/a/lib/torch/x.py dialled torch:29500"
+    document = redact({"facts": {"host": {"hostname": "torch"}, "torch": {}}, "text": text})
+    assert document["text"] == "a rank of torch 2.4 in /home/<user-1>/lib/torch/x.py dialled <host-1>:29500"
+    assert document["facts"] == {"host": {"hostname": "<host-1>"}, "torch": {}}
+
+
+def test_aliases_are_stable_and_tell_nodes_apart():
+    nodes = [{"hostname": "alpha.lab.example"}, {"hostname": "beta"}]
+    first, second, again = redacted("alpha beta ALPHA.lab.example", nodes=nodes).split()
+    assert first == again != second
+
+
+def test_a_plug_ins_facts_are_covered_by_their_keys():
+    facts = redact({"facts": {"site": {"serial": "1323", "api_key": "k", "user": "mrossi", "load": {"10.2.3.4": 1}}}})
+    assert facts["facts"]["site"] == {
+        "serial": "<hidden>",
+        "api_key": "<hidden>",
+        "user": "<user-1>",
+        "load": {"<address-1>": 1},
+    }
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            ["/home/", "bob", "@", "://", "10.0.0.1", " ", "token=", "(", "node7", ", 80)", "to ", "\\", "::"]
+        )
+    ).map("".join)
+)
+def test_no_text_breaks_it_and_no_address_gets_through(text):
+    assert " 10.0.0.1 " not in redacted(f"{text} 10.0.0.1 ")
+
+
+@pytest.mark.parametrize("format", ["json", "markdown"])
+def test_nothing_planted_comes_out(format, tmp_path):
+    home = tmp_path / "people" / "zwilliams"
+    home.mkdir(parents=True)
+    env = {
+        "HOME": home,
+        "LOGNAME": "zwilliams",
+        "HF_TOKEN": "plain-looking-value",
+        "SOMETHING_ELSE": "not-on-the-list",
+        "NCCL_DEBUG_FILE": f"{home}/nccl.log\r",
+        "NCCL_COMM_ID": "10.201.7.9:1234",
+        "LD_LIBRARY_PATH": "/scratch/zwilliams/lib",
+    }
+    (home / "job.py").write_text(
+        "import os, sys\n"
+        "url = 'https://zwilliams:hunter2pass@data.secretlab.org/x'\n"
+        f"raise ValueError(f\"{{url}} {TOKEN} {{os.environ['HF_TOKEN']}} {{sys.argv}}\")\n"
+    )
+    job = ["--", sys.executable, home / "job.py", "--api-key", "swordfish"]
+    runs = [
+        doctor("run", *flags, "--only=variables,network", "--skip=placement", "--format", format, *job, env=env)
+        for flags in (["--dry-run"], [])
+    ]
+    assert "stray-characters" in runs[0].out
+    assert "user-code-error" in runs[1].out.replace("\\", "")
+    for planted in (
+        "zwilliams",
+        "plain-looking",
+        "not-on-the-list",
+        "10.201",
+        "hunter2",
+        "secretlab",
+        "swordfish",
+        TOKEN,
+    ):
+        assert planted not in json.dumps([run.out for run in runs])

@@ -1,0 +1,132 @@
+"""Other people's plug-ins, loaded through the entry-point group by the real command."""
+
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from ddpdoctor import Problem
+from ddpdoctor.plugins.catalog import Catalog
+from tests.lab.doctor import ROOT, doctor, examine
+
+PRELUDE = """
+import os, time
+from dataclasses import dataclass
+from ddpdoctor import *
+
+ODD = Problem("site-odd", "Something is odd")
+
+@dataclass(frozen=True)
+class Site(Section, id="site", title="Site"):
+    value: int = 0
+
+@check("site.fine")
+def fine(facts):
+    return []
+"""
+
+
+@pytest.fixture
+def with_plugin(tmp_path):
+    def examine_with(source, *arguments, prelude=PRELUDE):
+        (tmp_path / "site_plugin.py").write_text(prelude + textwrap.dedent(source))
+        (tmp_path / "site-1.dist-info").mkdir()
+        (tmp_path / "site-1.dist-info/METADATA").write_text("Name: site\nVersion: 1\n")
+        (tmp_path / "site-1.dist-info/entry_points.txt").write_text("[ddpdoctor.checks]\nsite = site_plugin\n")
+        return examine("--only=network.init-method", *arguments, env={"PYTHONPATH": tmp_path})
+
+    return examine_with
+
+
+def test_what_hangs_raises_or_waits_for_itself_has_crashed_and_the_rest_goes_on(with_plugin):
+    run = with_plugin(
+        """
+        @probe(Site, timeout=0.3)
+        def stuck(context):
+            time.sleep(600)
+
+        @check("site.reads")
+        def reads(facts):
+            yield ODD.error(str(facts.site.value))
+
+        @check("site.raises")
+        def raises(facts):
+            raise SystemExit("no [bold]good")
+
+        @check("site.circular", needs="site.circular")
+        def circular(facts):
+            return []
+
+        @check("site.after", needs="site.raises")
+        def after(facts):
+            yield ODD.error("never")
+        """,
+        "--only=site",
+    )
+    results = {check["id"]: (check["status"], check["detail"]) for check in run.report["checks"]}
+    assert (run.exit_code, run.report["verdict"]) == (3, "incomplete")
+    assert results["site"] == ("crashed", "no answer within 0.3 s")
+    assert results["site.reads"] == ("skipped", "the site probe crashed")
+    assert results["site.after"] == ("skipped", "site.raises crashed")
+    assert [results[id][0] for id in ("site.raises", "site.circular", "site.fine")] == ["crashed", "crashed", "passed"]
+
+
+@pytest.mark.parametrize("source", ["import no_such_module", "def (", 'TWIN = Problem("nccl-not-built", "")'])
+def test_a_plug_in_that_will_not_load_has_crashed(with_plugin, source):
+    run = with_plugin(source)
+    assert (run.exit_code, run.status("plugin.site"), run.status("network.init-method")) == (3, "crashed", "passed")
+
+
+def test_a_failed_prerequisite_skips_and_an_error_outranks_a_crash(with_plugin):
+    run = with_plugin(
+        """
+        def broken_advice(case):
+            raise KeyError("oops")
+
+        BAD = Problem("site-bad", "Bad", remedies=broken_advice)
+
+        @check("site.first")
+        def first(facts):
+            yield BAD.error("it is")
+
+        @check("site.second", needs="site.first")
+        def second(facts):
+            yield ODD.error("never")
+        """,
+        "--only=site.second",
+    )
+    assert (run.exit_code, run.codes, run.status("site.second"), run.status("remedies.site-bad")) == (
+        1,
+        ["site-bad"],
+        "skipped",
+        "crashed",
+    )
+
+
+@pytest.mark.lab
+def test_the_documented_example_installs_and_fires(tmp_path):
+    page = (ROOT / "docs/plugins.md").read_text()
+    for name, language in (("site_checks.py", "python"), ("pyproject.toml", "toml")):
+        (tmp_path / name).write_text(re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1])
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", tmp_path],
+        check=True,
+    )
+    env = {"PYTHONPATH": tmp_path / "site"}
+    assert "scratch.mounted" in doctor("list", env=env).out
+    assert examine("--only=scratch", env={**env, "SCRATCH": tmp_path}).codes == []
+    missing = examine("--only=scratch", env={**env, "SCRATCH": "/no/such"})
+    assert (missing.exit_code, missing.finding("scratch-missing")["remedies"][0]["commands"]) == (
+        1,
+        ["sudo mount /no/such"],
+    )
+
+
+def test_every_signature_recognises_its_own_example():
+    catalog = Catalog.installed()
+    assert not catalog.failures
+    for problem in catalog.of(Problem):
+        for signature in problem.all_signatures():
+            assert problem in [match.problem for match in catalog.recognise(signature.example)], signature
