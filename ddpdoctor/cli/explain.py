@@ -38,7 +38,9 @@ def run_explain(arguments: Namespace) -> int:
         raise UsageError(f"there are more than {MOST_LOGS} logs; name those of one job")
     if arguments.output and os.path.realpath(arguments.output) in map(os.path.realpath, paths):
         raise UsageError(f"the report would overwrite the log {arguments.output}")
-    return deliver(explain_logs(_opened(paths), Catalog.installed()), arguments)
+    exit_code = deliver(explain_logs(_opened(paths), Catalog.installed()), arguments)
+    gc.freeze()  # Or Python would search them all for garbage on its way out.
+    return exit_code
 
 
 def _paths(name: str) -> list[str]:
