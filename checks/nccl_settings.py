@@ -96,6 +96,8 @@ def _users_file() -> str:
 
 def change_the_settings(case: Case) -> Iterator[Remedy]:
     """The details have `env`, and the `files` that hold the rest."""
+    if not case.details:
+        yield Remedy("correct or remove the setting, in the environment or in nccl.conf.")
     if case.details.get("env"):
         yield Remedy(case.details["advice"], change=Change(env=case.details["env"]))
     for file in dict.fromkeys(case.details.get("files", ())):

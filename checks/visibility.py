@@ -16,6 +16,7 @@ from .placement import NONE_ON_PURPOSE, Placement, has_a_gpu_of_its_own, no_gpu_
 from .variables import Variables
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
+LIST_THEM_PLAINLY = "list the GPUs once each, with commas and nothing else."
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def _name_them_rightly(case: Case) -> Iterator[Remedy]:
     meant = _probably_meant(value, gpus) if value not in NONE_ON_PURPOSE else None
     if meant == value:
         return
-    summary = "list the GPUs once each, with commas and nothing else." if meant else f"unset {VARIABLE}."
+    summary = LIST_THEM_PLAINLY if meant else f"unset {VARIABLE}."
     # A Change would be tried, and so reach GPUs that are in use or that the user never named.
     if not meant or any(map(why_off_limits, gpus)):
         yield Remedy(summary, commands=(case.shell.set_variable(VARIABLE, meant),))
@@ -187,7 +188,7 @@ VISIBLE_DEVICES_MISTAKE = Problem(
     code="visible-devices-mistake",
     title=f"{VARIABLE} doesn't select what it seems to",
     why="CUDA reads it without complaint, and shows fewer GPUs or none.",
-    remedies=_name_them_rightly,
+    remedies=lambda case: _name_them_rightly(case) if case.live else [Remedy(LIST_THEM_PLAINLY)],
 )
 
 
