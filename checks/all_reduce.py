@@ -86,6 +86,8 @@ def things_worth_trying(case: Case) -> Iterator[Remedy]:
         loopback = next((each for each in network.interfaces if each.is_loopback), None)
         for name in dict.fromkeys(each.name for each in (loopback, network.best_interface()) if each):
             yield guess(f"keep the ranks on the interface {name}.", Change(env={variable: name}))
+    if trial.backend != "gloo" and not on_one_node and trial.failed_stage in ("process-group", "all-reduce"):
+        yield guess("keep NCCL off InfiniBand, which is slower.", Change(env={"NCCL_IB_DISABLE": "1"}))
     if trial.backend != "gloo" and trial.failed_stage not in ("import", "device", "store"):
         yield replace(use_gloo(case, "workaround"), guess=True)
 
@@ -156,8 +158,8 @@ def judge_trial(trial: Trial) -> Iterator[Finding]:
     errors = list(dict.fromkeys(rank.error for rank in culprits))[:MOST_ERRORS_QUOTED]
     known = next((match for match in trial.matches if match.tier == Tier.CAUSE), None)
     if known and first.outcome != "wrong-sum":
-        said = known.line if known.line not in "\n".join(errors) else ""
-        finding = known.problem.error(summary, *errors, said, **known.details)
+        said = "" if any(error.startswith(known.line) for error in errors) else known.line
+        finding = known.problem.error(summary, said, *errors, **known.details)
     else:
         last_words = first.output.strip().splitlines()[-3:] if first.outcome in ("crashed", "hung") else []
         by_the_kernel = "SIGKILL most often comes from the kernel, when memory runs out." * ("SIGKILL" in first.error)

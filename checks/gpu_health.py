@@ -97,6 +97,7 @@ CUDA_OOM = Problem(
         Signature(r"CUDA error: out of memory|cuda runtime error \(2\) : out of memory", "CUDA error: out of memory"),
         Signature(r"Cuda failure 2? 'out of memory'", "Cuda failure 2 'out of memory'"),
         "CUBLAS_STATUS_ALLOC_FAILED",
+        Signature(r"torch\.(?:cuda\.)?OutOfMemoryError:", "torch.OutOfMemoryError: Allocation on device"),
     ],
     remedies=_use_less_memory,
 )

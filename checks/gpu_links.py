@@ -68,7 +68,7 @@ RTX40_P2P_GUARD = Problem(
     why="The cards have neither, so turning them off costs nothing. `accelerate launch` does it by itself.",
     signatures=[
         Signature(
-            r"series doesn't support faster communication broadband via P2P or IB\. Please set",
+            r"series doesn't support faster communication broadband via P2P or IB(?!\. Ensuring)",
             "Using RTX 4000 series doesn't support faster communication broadband via P2P or IB. Please set",
         )
     ],

@@ -48,7 +48,10 @@ def _a_real_interface(case: Case) -> Iterator[Remedy]:
     interface = network.interface_with(value) or next(iter(meant), None) or network.best_interface()
     if interface:
         yield Remedy(f"name {interface.name}, which this machine has.", change=Change(env={variable: interface.name}))
-    yield Remedy("leave the choice to the library.", change=Change(env={variable: None}))
+    if case.details["from_a_file"]:
+        yield Remedy("delete that line, to leave the choice to the library.")
+    else:
+        yield Remedy("leave the choice to the library.", change=Change(env={variable: None}))
 
 
 SOCKET_IFNAME_NOT_FOUND = Problem(
@@ -89,6 +92,7 @@ def interface_findings(variable: str, value: str, facts: Facts, origin: str = ""
         *hints,
         variable=variable,
         value=value,
+        from_a_file=bool(origin),
     )
 
 

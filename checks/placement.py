@@ -25,6 +25,7 @@ from .devices import Device, Devices
 from .gpus import Gpu, Gpus
 from .inside.deep import measure_bandwidth, train_one_step
 from .inside.transports import tell_transports
+from .limits import Limits
 from .torch_build import TorchBuild
 from .variables import Variables
 
@@ -117,8 +118,6 @@ def probe_placement(context: Context) -> Placement:
 
 def _room_for_a_tensor(facts: Facts, placement: Placement) -> int:
     import psutil
-
-    from .limits import Limits  # Its checks import this module.
 
     available = psutil.virtual_memory().available
     on_host = min(available, (facts.get(Limits) or Limits()).cgroup_memory or available)

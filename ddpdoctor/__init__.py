@@ -5,16 +5,22 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ddpdoctor.api import *  # noqa: F403
+    from ddpdoctor.scripts.calls import diagnose as diagnose
+    from ddpdoctor.scripts.calls import preflight as preflight
 else:
+    _CALLS = ("diagnose", "preflight")
+
     # Training scripts import this package, so nothing is loaded until it is used.
     def __getattr__(name):
-        if name == "__all__" or not name.startswith("_"):
-            import importlib.util
+        import importlib.util
 
-            if importlib.util.find_spec(f"{__name__}.{name}") is None:
-                api = importlib.import_module(f"{__name__}.api")
-                if name == "__all__" or name in api.__all__:
-                    return getattr(api, name)
+        if name in _CALLS:
+            return getattr(importlib.import_module(f"{__name__}.scripts.calls"), name)
+        if name == "__all__":
+            return [*importlib.import_module(f"{__name__}.api").__all__, *_CALLS]
+        is_a_module = name.startswith("_") or importlib.util.find_spec(f"{__name__}.{name}")
+        if not is_a_module and name in __getattr__("__all__"):
+            return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.api"), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

@@ -1,13 +1,12 @@
-"""The public names. Import them from `ddpdoctor` itself."""
+"""The public names for plug-ins and reports. Import them from `ddpdoctor` itself."""
 
 from ddpdoctor.advice.launchers import launcher_name
 from ddpdoctor.advice.shell import Shell
-from ddpdoctor.cluster.messages import Dial
-from ddpdoctor.cluster.roll import RollCall
 from ddpdoctor.errors import PreflightError, UsageError
 from ddpdoctor.examine.context import Context
 from ddpdoctor.model.facts import Facts, Section, Table, Unavailable
 from ddpdoctor.model.job import NO_LAUNCHER, Interpreter, Job, backends_in, port_number, split_endpoint, whole_number
+from ddpdoctor.model.nodes import Dial, RollCall
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.plain import UNSAVED
 from ddpdoctor.model.problem import Case, Finding, Match, Problem, release
@@ -19,7 +18,6 @@ from ddpdoctor.model.words import count, numbered, size
 from ddpdoctor.plugins.patches import Patch
 from ddpdoctor.plugins.steps import check, probe
 from ddpdoctor.process.worker import Outcome
-from ddpdoctor.scripts.calls import diagnose, preflight
 from ddpdoctor.trial.rendezvous import file_path, file_url, free_port, port_is_taken, unused_file_url
 
 __all__ = [
@@ -57,7 +55,6 @@ __all__ = [
     "backends_in",
     "check",
     "count",
-    "diagnose",
     "file_path",
     "file_url",
     "free_port",
@@ -65,7 +62,6 @@ __all__ = [
     "numbered",
     "port_is_taken",
     "port_number",
-    "preflight",
     "probe",
     "release",
     "size",

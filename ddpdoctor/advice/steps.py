@@ -31,7 +31,9 @@ def _spelled_out(remedy: Remedy, case: Case) -> Remedy:
 
 
 def steps_for(change: Change, case: Case, launcher: str) -> Iterator[Step]:
-    yield from _steps_on(" on every node" if case.job.nnodes > 1 else "", change, case, launcher)
+    yield from _steps_on(
+        " on every node" if case.job.nnodes > 1 and not case.of_one_node else "", change, case, launcher
+    )
     nodes_by_change: dict[str, list[int]] = {}
     for node, its_change in change.per_node.items():
         nodes_by_change.setdefault(its_change.describe(), []).append(int(node))

@@ -15,10 +15,10 @@ from ddpdoctor.cluster.meeting import Dialler, relay
 from ddpdoctor.cluster.member import Member
 from ddpdoctor.cluster.merge import merge
 from ddpdoctor.cluster.messages import Done, Examine, Examined, Verdict, pack
-from ddpdoctor.cluster.roll import Arrival, RollCall
 from ddpdoctor.cluster.view import ANSWER_SECONDS, Cluster
 from ddpdoctor.cluster.wire import Switchboard, with_small_segments
 from ddpdoctor.examine.examination import Examination
+from ddpdoctor.model.nodes import Arrival, RollCall
 from ddpdoctor.model.report import Report
 from ddpdoctor.trial.rendezvous import LOOPBACK, listen
 
@@ -103,9 +103,11 @@ class Conference:
             return bool(dialler and dialler.reached and dialler.reached[1] != hub.greeting)
 
         mine, hubs = socket.socketpair()
-        board.attach(hubs)
+        hub.own_line = board.attach(hubs)
         own_line = own_board.attach(mine)
-        serving = threading.Thread(target=member.serve, args=(own_line, hub.greeting.token, len), daemon=True)
+        serving = threading.Thread(
+            target=member.serve, args=(own_line, hub.greeting.token, lambda text: None), daemon=True
+        )
         serving.start()
         stack.callback(serving.join)
         stack.callback(own_board.drop, own_line)
@@ -116,6 +118,8 @@ class Conference:
             own_board.drop(own_line)
             serving.join()
             return None
+        if dialler and self._job.node_rank is None and len(hub.attendees) == 1 and not dialler.reached:
+            return self._cut_off(dialler.failure)  # It has no rank, and the master's address doesn't lead to it.
         return self._lead(hub)
 
     def _lead(self, hub: Hub) -> Report:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Sequence
 
-from ddpdoctor.cluster.messages import Dial
+from ddpdoctor.model.nodes import Dial
 from ddpdoctor.trial.rendezvous import listen
 
 DIAL_SECONDS = 4.0

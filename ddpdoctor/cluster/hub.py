@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Callable, Iterable, Mapping, TypeVar
 
 from ddpdoctor.cluster.messages import PROTOCOL, Greeting, Hello, Status, pack, unpack
-from ddpdoctor.cluster.roll import Arrival, RollCall
 from ddpdoctor.cluster.wire import Line, Switchboard, encode
+from ddpdoctor.model.nodes import Arrival, RollCall
 from ddpdoctor.model.words import numbered
 
 STATUS_SECONDS = 1.0
@@ -31,6 +31,8 @@ class Hub:
         self.board = board
         self.greeting = Greeting(PROTOCOL, os.urandom(8).hex())
         self.attendees: list[Attendee] = []
+        self.own_line: Line | None = None
+        """Node 0's line to itself. Its attendee comes first, whoever else claims its rank."""
         self.lost: set[int] = set()
         self.progress = progress
         self._roll = RollCall(seat_name, expected)
@@ -45,7 +47,10 @@ class Hub:
         started = next_status = time.monotonic()
         hellos: dict[Line, Hello] = {}
         claims = 0
-        while claims < self._roll.expected and time.monotonic() < started + timeout and not give_way():
+        while not give_way():
+            is_over = claims >= self._roll.expected or time.monotonic() > started + timeout
+            if is_over and (self.own_line is None or self.own_line in hellos or not self.own_line.open):
+                break
             line, plain = self.board.receive(TICK_SECONDS)
             if line is not None:
                 hello = unpack(plain)
@@ -76,7 +81,7 @@ class Hub:
         questions: Mapping[Attendee, object],
         kind: type[Answer],
         timeout: float,
-        on_news: Callable[[Mapping[Attendee, Answer]], None] = len,  # type: ignore[assignment]
+        on_news: Callable[[Mapping[Attendee, Answer]], None] = lambda answers: None,
     ) -> dict[Attendee, Answer]:
         """A node that hangs up, stays silent or answers nonsense is lost, and has no entry."""
         with self._one_question:
@@ -108,8 +113,10 @@ class Hub:
     def _seat(self, hellos: Mapping[Line, Hello], waited: float) -> None:
         taken = {seat for hello in hellos.values() for seat in hello.seats}
         free = (seat for seat in range(self._roll.expected + len(hellos)) if seat not in taken)
-        seated = [Attendee(line, replace(hello, seats=hello.seats or (next(free),))) for line, hello in hellos.items()]
-        self.attendees = sorted(seated, key=lambda attendee: min(attendee.hello.seats))
+        lines = sorted(hellos, key=lambda line: (line is not self.own_line, min(hellos[line].seats, default=0)))
+        self.attendees = [
+            Attendee(line, replace(hellos[line], seats=hellos[line].seats or (next(free),))) for line in lines
+        ]
         for position, attendee in enumerate(self.attendees):
             told = attendee.hello.seats[0] if self._roll.seat_name == "node" else attendee.hello.node
             attendee.node = position if told is None else told

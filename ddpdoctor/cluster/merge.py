@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Callable, Hashable, Iterable, Iterator, Sequence, TypeVar
 
 from ddpdoctor.examine.round import WORST_FIRST
-from ddpdoctor.examine.weigh import root_causes
+from ddpdoctor.examine.weigh import overruled, root_causes
 from ddpdoctor.model.problem import Finding
 from ddpdoctor.model.report import CheckResult, Report, Subject, verdict_of
 from ddpdoctor.model.words import numbered
@@ -22,11 +22,13 @@ NodeReports = Sequence["tuple[int, Report]"]
 def merge(nodes: NodeReports, across: Sequence[Report], catalog: Catalog, label_nodes: bool = True) -> Report:
     """`nodes` starts with this node's own report, which also lends its headline and facts."""
     own = nodes[0][1]
-    local = _folded(nodes) if label_nodes else own.findings
+    local: Iterable[Finding] = _folded(nodes) if label_nodes else own.findings
+    spanning = next((report for report in across if report.trials), None)
+    if spanning:  # A name that didn't resolve at first, say, while a pod's DNS settled.
+        local = (overruled(finding, spanning.trials[0]) for finding in local)
     found = [*(finding for report in across for finding in report.findings), *local]
     findings = tuple(root_causes(_with_problem(finding, catalog) for finding in found))
     everything = [*(report for _, report in nodes), *across]
-    spanning = next((report for report in across if report.trials and label_nodes), None)
     failed_elsewhere = [trial for _, report in nodes[1:] for trial in report.trials[:1] if not trial.passed]
     tested = [each for report in across for each in report.tested]
     untested = [each for report in everything for each in report.untested]

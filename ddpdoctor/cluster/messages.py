@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Optional, Tuple
 
+from ddpdoctor.model.nodes import Dial
 from ddpdoctor.model.plain import ShapeError, from_plain, to_plain
 from ddpdoctor.model.remedy import Change
 from ddpdoctor.model.report import Report
@@ -57,16 +58,6 @@ class Examined:
     report: Report
     ranks: int
     """How many ranks this node brings to a trial; 0 if its own trial did not pass."""
-
-
-@dataclass(frozen=True)
-class Dial:
-    source: int
-    target: int
-    address: str
-    port: int = 0
-    result: str = ""
-    """ok, refused, timed-out, unreachable, not-permitted, stranger or large-lost."""
 
 
 @dataclass(frozen=True)

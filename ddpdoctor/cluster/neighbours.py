@@ -34,7 +34,7 @@ def shared_folder(job: Job) -> str:
     parent = multiprocessing.parent_process()
     identity = [
         socket.gethostname(),
-        os.getuid() if sys.platform != "win32" else 0,
+        _user_id(),
         job.place.node if job.place.source != "variables" else job.place.rank - job.place.local_rank,
         job.place.world_size,
         job.master_port,
@@ -72,6 +72,8 @@ def wait_for_report(folder: str, rank: int, join_timeout: float) -> Report | Non
     """None if the first rank never comes, or dies. It returns only once every node has shown the report."""
     give_up = time.monotonic() + join_timeout
     _wait_until(lambda: _is_examining(folder) or time.monotonic() > give_up)
+    if not _is_examining(folder):
+        return None
     path = os.path.join(folder, "report")
     try:
         open(os.path.join(folder, f"here-{rank}"), "w").close()
@@ -89,9 +91,15 @@ def _is_examining(folder: str) -> bool:
     import psutil
 
     with contextlib.suppress(OSError, ValueError, psutil.Error), open(os.path.join(folder, "examiner")) as file:
-        is_ours = sys.platform == "win32" or os.stat(folder).st_uid == os.getuid()
-        return is_ours and psutil.pid_exists(int(file.read()))
+        return os.stat(folder).st_uid == _user_id() and psutil.pid_exists(int(file.read()))
     return False
+
+
+def _user_id() -> int:
+    """Windows gives every file the owner 0, and every user a temporary folder of their own."""
+    if sys.platform == "win32":
+        return 0
+    return os.getuid()
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:

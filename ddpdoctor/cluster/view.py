@@ -9,8 +9,9 @@ from typing import Mapping, Sequence, TypeVar
 
 from ddpdoctor.cluster.echo import DIAL_SECONDS
 from ddpdoctor.cluster.hub import Attendee, Hub
-from ddpdoctor.cluster.messages import CallOff, Dial, Dials, Examined, FindPort, Tried, Try, may_be_asked
+from ddpdoctor.cluster.messages import CallOff, Dials, Examined, FindPort, Tried, Try, may_be_asked
 from ddpdoctor.model.facts import Section, Unavailable
+from ddpdoctor.model.nodes import Dial
 from ddpdoctor.model.plain import ShapeError, from_plain
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.trial import Plan, Rank, Trial

@@ -52,7 +52,7 @@ def conduct(
 
     with Workspace() as workspace, contextlib.ExitStack() as showing_progress:
         # torch's import is nearly the whole cost, so it starts before the rest of the doctor is loaded.
-        patient = Patient(workspace, job.python, options)
+        patient = Patient(workspace, job.python, options, job.script_folder)
         from ddpdoctor.cluster.neighbours import FirstRank
         from ddpdoctor.examine.examination import Examination
 

@@ -14,8 +14,8 @@ from ddpdoctor.process.worker import Outcome
 from ddpdoctor.trial.runner import TrialRunner
 
 if TYPE_CHECKING:
-    from ddpdoctor.cluster.messages import Dial
     from ddpdoctor.cluster.view import Cluster
+    from ddpdoctor.model.nodes import Dial
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Round:
     ) -> None:
         self.runner = runner
         self._options = runner.patient.options
-        self._case = replace(case, facts=case.facts.replacing(*known))
+        self._case = replace(case, facts=case.facts.replacing(*known), of_one_node=scope == "node")
         self._known = known
         self._earlier_trials = len(runner.history)
         self._prover: Prover | None = None
@@ -107,7 +107,7 @@ class Round:
             for probe_id, task in list(self._schedule.probe_tasks.items())
             if task.status == "crashed"
         ]
-        return [*probes, *map(self._check_result, self._schedule.checks), *self._advice_failures.values()]
+        return [*probes, *map(self._check_result, sorted(self._schedule.checks)), *self._advice_failures.values()]
 
     def _subjects(self, checks: Sequence[CheckResult]) -> Iterator[Subject]:
         done = {section.section_id: section for section in self.sections()}

@@ -34,7 +34,7 @@ class Journal:
     """Calling it tells the doctor something, which also counts as progress."""
 
     def __init__(self, request: dict[str, Any]) -> None:
-        self.base = request["base"]
+        self.base, self.folder = request["base"], request["folder"]
         self._stacks_after = request["stacks_after"]
         self._stage = ""
         self._stacks = os.open(self.base + ".stacks", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -82,9 +82,9 @@ class Heartbeat:
 def import_torch(journal: Journal) -> None:
     spec = find_spec("torch")
     origin = spec.origin if spec and spec.has_location else None
-    journal(stage="import", origin=origin, folder=os.getcwd())
+    journal(stage="import", origin=origin, folder=journal.folder)
     # Importing the user's own torch.py would run it.
-    if origin and os.path.dirname(origin) == os.getcwd():
+    if origin and os.path.dirname(origin) == journal.folder:
         raise ImportError(f"{origin} would be imported in place of torch")
     heartbeat: Any = Heartbeat(journal)
     sys.meta_path.insert(0, heartbeat)
@@ -194,7 +194,7 @@ def main() -> None:
     if request["path"] is not None:
         sys.path[:] = request["path"]
     elif not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(0, os.getcwd())
+        sys.path.insert(0, request["folder"])
     if "call" in request:
         perform(request, import_first=request["torch"])
     stand_by(request)

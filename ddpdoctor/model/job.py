@@ -30,6 +30,8 @@ class Job(Section, id="job"):
     """None means that the user didn't say."""
 
     python: Optional[str] = None
+    script_folder: Optional[str] = None
+    """What Python will put first on its path, if not the working folder."""
     backend: Optional[str] = None
     init_method: Optional[str] = None
     nproc_per_node: Optional[int] = None

@@ -40,6 +40,8 @@ class Case:
     """The finding's own details."""
     live: bool = False
     """The advice is for the machine that the doctor runs on."""
+    of_one_node: bool = False
+    """The finding is this node's own, though the job may have others."""
 
     def release(self, package: str) -> tuple[int, ...] | None:
         return release(self.packages.get(package, ""))

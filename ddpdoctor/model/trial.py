@@ -158,7 +158,7 @@ class Trial(Section, id="trial", title="All-reduce", order=60):
             return "sums correct"
         who = "the launcher" if culprits[0].rank < 0 else numbered("rank", (rank.rank for rank in culprits))
         verb = {"raised": "failed", "wrong-sum": "got a wrong result"}.get(culprits[0].outcome, culprits[0].outcome)
-        return f"{who} {verb} {STAGE_ACTIVITY.get(culprits[0].stage, f'in the stage {culprits[0].stage}')}"
+        return f"{who} {verb} {STAGE_ACTIVITY.get(culprits[0].stage, f'in the {culprits[0].stage} stage')}"
 
     def summary(self) -> str:
         return f"{self.setup()}: {self.result()}"

@@ -44,7 +44,10 @@ AGENT = inside_file("agent.py")
 
 
 class Patient:
-    def __init__(self, workspace: Workspace, python: str | None, options: Options) -> None:
+    def __init__(
+        self, workspace: Workspace, python: str | None, options: Options, script_folder: str | None = None
+    ) -> None:
+        self._script_folder = script_folder
         self.workspace = workspace
         self.options = options
         self.python, self._chosen_because = choose_python(python)
@@ -121,8 +124,7 @@ class Patient:
     def _timeouts(self, timeout: float) -> Timeouts:
         return {"": timeout, "start": START_TIMEOUT, "import": self.options.stage_timeout("import")}
 
-    @staticmethod
-    def _request(base: str, env: Env, timeouts: Timeouts, torch: bool) -> dict[str, Any]:
+    def _request(self, base: str, env: Env, timeouts: Timeouts, torch: bool) -> dict[str, Any]:
         stacks_after = {stage: seconds * STACKS_BEFORE_DEADLINE for stage, seconds in timeouts.items()}
         return {
             "agent": AGENT,
@@ -131,6 +133,7 @@ class Patient:
             "stacks_after": stacks_after,
             "torch": torch,
             "path": None,
+            "folder": self._script_folder or os.getcwd(),
         }
 
     def _spawn(self, worker: Worker, python: list[str], request: dict[str, Any]) -> subprocess.Popen[bytes]:

@@ -14,7 +14,6 @@ from ddpdoctor.trial.runner import NotTried
 
 MOST_TRIALS = 16
 MOST_FAULTS_AT_ONCE = 4
-PROOF_ORDER = ("passed", "not-tried", "failed")
 
 
 class Prover:
@@ -38,7 +37,9 @@ class Prover:
     def prove(self) -> None:
         index = 0
         while index < len(self.findings):  # Faults that were hidden behind others are added on the way.
-            if self.findings[index].severity != "info":
+            finding = self.findings[index]
+            # Any other warning is about something that a trial doesn't meet.
+            if finding.severity == "error" or (finding.severity == "warning" and finding.stage):
                 self._prove_finding(index)
             index += 1
 
@@ -144,10 +145,6 @@ class Prover:
 
 
 def best_remedies_first(finding: Finding) -> Finding:
-    """Failed remedies go last, and guesses that were never tried go. Advice that can't be tried keeps its place."""
-
-    def place(remedy: Remedy) -> int:
-        return PROOF_ORDER.index(remedy.proof) if remedy.change else 0
-
+    """Failed remedies go last, and guesses that were never tried go."""
     shown = [remedy for remedy in finding.remedies if remedy.proof != "not-tried" or not remedy.guess]
-    return replace(finding, remedies=tuple(sorted(shown, key=place)))
+    return replace(finding, remedies=tuple(sorted(shown, key=lambda remedy: remedy.proof == "failed")))

@@ -13,7 +13,7 @@ from ddpdoctor.advice.launchers import launcher_words, spell_flag
 from ddpdoctor.errors import UsageError
 from ddpdoctor.model.job import NO_LAUNCHER, Job
 from ddpdoctor.run.flags import Flag, read_flags
-from ddpdoctor.run.launchers import LAUNCHERS, MODULES
+from ddpdoctor.run.launchers import LAUNCHERS, MODULES, PROGRAMS
 
 PYTHON = re.compile(r"(?:python|pypy)[\d.]*[tw]?|py", re.IGNORECASE)
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -59,16 +59,23 @@ def read_command(given: Sequence[str], environment: Mapping[str, str]) -> Comman
         launcher = MODULES.get(module, NO_LAUNCHER)
     else:
         start = 2 if words[1:2] == ["launch"] else 1
-        launcher = {("torchrun", 1): "torchrun", ("deepspeed", 1): "deepspeed", ("accelerate", 2): "accelerate"}.get(
-            (name, start), NO_LAUNCHER
-        )
+        launcher = PROGRAMS.get(" ".join([name, *words[1:start]]), NO_LAUNCHER)
         command = replace(command, job=Job(python=_interpreter_of(program, trust_neighbour=launcher != NO_LAUNCHER)))
     if launcher == NO_LAUNCHER:
-        return command
+        runs_a_file = bool(PYTHON.fullmatch(name)) and not module
+        return replace(
+            command, job=replace(command.job, script_folder=_folder_of(words[start:]) if runs_a_file else None)
+        )
     syntax = LAUNCHERS[launcher]
-    flags, _ = read_flags(words, start, syntax.switches, syntax.flags)
-    job = syntax.read(replace(command.job, launcher=launcher), {flag.name: flag.value for flag in flags}, environment)
+    flags, script = read_flags(words, start, syntax.switches, syntax.flags)
+    job = replace(command.job, launcher=launcher, script_folder=_folder_of(words[script:]))
+    job = syntax.read(job, {flag.name: flag.value for flag in flags}, environment)
     return replace(command, job=job, flags=tuple(flags), flags_start=start)
+
+
+def _folder_of(script_and_arguments: Sequence[str]) -> str | None:
+    script = "".join(script_and_arguments[:1])
+    return os.path.dirname(os.path.realpath(script)) if os.path.isfile(script) else None
 
 
 def _pythons_own_arguments(words: Sequence[str]) -> tuple[str, str, int]:

@@ -11,6 +11,7 @@ from ddpdoctor.trial.rendezvous import port_is_taken
 
 Values = Mapping[str, str]
 
+PROGRAMS = {"torchrun": "torchrun", "accelerate launch": "accelerate", "deepspeed": "deepspeed"}
 MODULES = {
     "torch.distributed.run": "torchrun",
     "torch.distributed.launch": "launch",

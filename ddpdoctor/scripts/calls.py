@@ -40,7 +40,7 @@ def diagnose(
 ) -> Report:
     """Examines this machine, as `ddpdoctor check` does, and prints nothing. It waits for no other process."""
     _reject_nonsense(timeout=timeout, nproc_per_node=nproc_per_node)
-    job = complete(Job(os.fspath(python) if python else None, backend, init_method, nproc_per_node), os.environ)
+    job = complete(Job(os.fspath(python) if python else None, None, backend, init_method, nproc_per_node), os.environ)
     if job.place:
         job = replace(job, place=Place(job.place.source, 0, 1), nnodes=1, node_rank=0)
         if not job.launcher_serves_store:  # The job's own rank 0 may be serving its port by now.
@@ -69,7 +69,7 @@ def preflight(
     It raises `PreflightError` on every rank if the job won't start. DDPDOCTOR_SKIP=1 turns it off.
     """
     _reject_nonsense(timeout=timeout, join_timeout=join_timeout, world_size=world_size)
-    job = _job_of(Job(sys.executable, backend, init_method), rank, world_size, local_rank)
+    job = _job_of(Job(sys.executable, os.path.abspath(sys.path[0]), backend, init_method), rank, world_size, local_rank)
     if os.environ.get("DDPDOCTOR_SKIP", "").strip("\"' \r\n").lower() in ("1", "true", "yes"):
         return _unexamined(job, init_method)
     if reimport.is_under_way():

@@ -42,7 +42,7 @@ def parents_report() -> Report | None:
 def keep_for_children(report: Report) -> None:
     from ddpdoctor.model.plain import to_plain
 
-    if _runs_on_import():
+    if multiprocessing.parent_process() is None and _runs_on_import():
         path, owner = _family_path(f"{next(_calls)}.json"), os.getpid()
         atexit.register(lambda: remove(path) if os.getpid() == owner else None)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="ascii") as file:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ddpdoctor import Dial, RollCall
-from ddpdoctor.cluster.roll import Arrival
+from ddpdoctor.model.nodes import Arrival
 from ddpdoctor_checks import cluster_all_reduce, drift, links, roll_call
 from ddpdoctor_checks.addresses import Addresses
 from ddpdoctor_checks.cluster_all_reduce import Pair, Pairs, ring_rounds

@@ -60,7 +60,7 @@ PROGRAMS = {
         "Runner(torch.nn.Linear(1, 1), '.', launcher='pytorch', env_cfg=env_cfg)",
     ),
 }
-# Without a GPU these two would not reach the switch at all, so the call that selects one is taken out.
+# Without a GPU mmengine would not reach the switch at all, so the call that selects one is taken out.
 NO_DEVICE = "import torch; torch.cuda.set_device = lambda *_: None"
 ONE_RANK = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1"}
 REPORT_BACKEND = "import torch.distributed as dist; print('backend', dist.get_backend())"
@@ -84,7 +84,8 @@ def test_the_printed_switch_is_what_picks_the_backend(lab_python, printed_steps,
 
     gloo = with_backend("gloo")
     assert "backend gloo" in gloo.out, gloo.err
-    assert "doesn't have NCCL built in" in with_backend("nccl").err
+    # In capitals, since accelerate drops an argument that equals its default.
+    assert "doesn't have NCCL built in" in with_backend("NCCL").err
 
 
 @pytest.mark.matrix

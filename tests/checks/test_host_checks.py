@@ -6,12 +6,13 @@ import pytest
 
 from ddpdoctor import Interpreter, Job, Rank, Trial
 from ddpdoctor.examine.job import complete
-from ddpdoctor_checks import all_reduce, backends, interfaces, limits, names, ports, store, torch_build, variables
+from ddpdoctor_checks import all_reduce, backends, interfaces, names, ports, resources, store, torch_build, variables
 from ddpdoctor_checks.gpus import Gpu, Gpus
 from ddpdoctor_checks.host import Host
-from ddpdoctor_checks.limits import GIB, MIB, Limits
+from ddpdoctor_checks.limits import Limits
 from ddpdoctor_checks.network import Interface, Lookup, Network
 from ddpdoctor_checks.placement import Placement
+from ddpdoctor_checks.resources import GIB, MIB
 from ddpdoctor_checks.store import StoreFile
 from ddpdoctor_checks.torch_build import TorchBuild
 from ddpdoctor_checks.torch_import import TorchImport, torch_imports
@@ -181,25 +182,25 @@ CASES = [
         (interfaces.named_interfaces_exist, healthy(env={"NCCL_SOCKET_IFNAME": each}), ("socket-ifname-not-found", W))
         for each in ("=eth", "ib", "^lo,eth")
     ),
-    (limits.shared_memory_suffices, healthy(Limits(shm_free=GIB, shm_size=GIB)), None),
-    (limits.shared_memory_suffices, healthy(Limits(shm_free=64 * MIB, shm_size=8 * GIB)), ("shm-too-small", W)),
-    (limits.open_files_suffice, healthy(Limits(open_files=1024)), None),
-    (limits.open_files_suffice, healthy(Limits(open_files=256), Host("Darwin", "")), None),
+    (resources.shared_memory_suffices, healthy(Limits(shm_free=GIB, shm_size=GIB)), None),
+    (resources.shared_memory_suffices, healthy(Limits(shm_free=64 * MIB, shm_size=8 * GIB)), ("shm-too-small", W)),
+    (resources.open_files_suffice, healthy(Limits(open_files=1024)), None),
+    (resources.open_files_suffice, healthy(Limits(open_files=256), Host("Darwin", "")), None),
     (
-        limits.open_files_suffice,
+        resources.open_files_suffice,
         healthy(Limits(open_files=1024), nnodes=500, master_addr="a"),
         ("too-many-open-files", W),
     ),
-    (limits.locked_memory_suffices, healthy(Limits(locked_memory=65536)), None),
-    (limits.locked_memory_suffices, healthy(Limits(locked_memory=65536, has_rdma=True)), ("memlock-limit", W)),
-    (limits.memory_suffices, healthy(Limits(cgroup_memory=4 * GIB)), None),
+    (resources.locked_memory_suffices, healthy(Limits(locked_memory=65536)), None),
+    (resources.locked_memory_suffices, healthy(Limits(locked_memory=65536, has_rdma=True)), ("memlock-limit", W)),
+    (resources.memory_suffices, healthy(Limits(cgroup_memory=4 * GIB)), None),
     (
-        limits.memory_suffices,
+        resources.memory_suffices,
         healthy(Limits(cgroup_memory=4 * GIB), Placement("nccl", "cuda", (0, 1, 2))),
         ("host-oom-kill", W),
     ),
-    (limits.cpus_suffice, healthy(Limits(cgroup_cpus=1.0)), None),
-    (limits.cpus_suffice, healthy(Limits(cgroup_cpus=1.0), nproc_per_node=2), ("too-few-cpus", W)),
+    (resources.cpus_suffice, healthy(Limits(cgroup_cpus=1.0)), None),
+    (resources.cpus_suffice, healthy(Limits(cgroup_cpus=1.0), nproc_per_node=2), ("too-few-cpus", W)),
     (all_reduce.all_reduce_works, healthy(Trial("gloo", "cpu", "none", 2, True)), None),
     (all_reduce.all_reduce_works, healthy(failed("hung")), ("rank-hung", E)),
     (all_reduce.all_reduce_works, healthy(failed("crashed", "shutdown")), ("native-crash", W)),
@@ -233,7 +234,7 @@ def test_a_malformed_init_method_is_mended(url, mended):
 )
 def test_advice_names_the_setting_of_where_the_job_runs(container, setting):
     facts = healthy(Host("Linux", "", container=container), Limits(shm_free=MIB, shm_size=MIB))
-    first = remedies(limits.shared_memory_suffices(facts)[0], facts)[0]
+    first = remedies(resources.shared_memory_suffices(facts)[0], facts)[0]
     assert setting in " ".join((first.summary, *first.commands))
 
 

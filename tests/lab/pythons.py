@@ -47,8 +47,12 @@ RECIPES = {
     "linux-2.4.1": Recipe("3.11", "torch==2.4.1", ("numpy<2",)),
     "linux-newest": Recipe("3.13", "torch>=2.16"),
     "linux-cuda": Recipe("3.11", "torch==2.14.1"),
-    "lightning-1.5": Recipe("3.7", "torch==1.7.1", ("pytorch-lightning==1.5.10", "torchmetrics<0.8", "protobuf<3.21")),
-    "frameworks": Recipe("3.11", "torch==2.13.0", ("lightning", "accelerate", "mmengine-lite")),
+    "lightning-1.5": Recipe(
+        "3.7", "torch==1.7.1", ("pytorch-lightning==1.5.10", "torchmetrics<0.8", "protobuf<3.21", "six")
+    ),
+    "frameworks": Recipe(
+        "3.11", "torch==2.13.0", ("lightning", "accelerate", "mmengine-lite", "opencv-python-headless", "matplotlib")
+    ),
 }
 
 

@@ -57,6 +57,14 @@ def test_the_job_is_not_started_after_an_error_or_in_a_dry_run(tmp_path, flags):
     assert (done.exit_code, list(tmp_path.iterdir())) == (int(flags != ["--dry-run"]), [])
 
 
+def test_torch_is_looked_for_where_the_script_is(tmp_path):
+    (tmp_path / "project").mkdir()
+    for name in ("project/torch.py", "project/train.py"):
+        (tmp_path / name).touch()
+    done = doctor("run", "--json", "--", sys.executable, "project/train.py", cwd=tmp_path)
+    assert (done.exit_code, done.codes) == (1, ["torch-shadowed"])
+
+
 def test_on_a_terminal_the_job_has_one_too():
     leader, follower = pty.openpty()
     job = python("import sys; print(sys.stdout.isatty(), sys.stderr.isatty())")

@@ -1,4 +1,4 @@
-"""The record of a roll call."""
+"""What is learnt across nodes: who came, and who reaches whom."""
 
 from __future__ import annotations
 
@@ -50,3 +50,15 @@ class RollCall(Section, id="roll-call", title="Roll call", order=54):
 
     def untested(self) -> Iterable[str]:
         return () if self.is_orderly else ["the job as a whole"]
+
+
+@dataclass(frozen=True)
+class Dial:
+    """One node connecting to an ephemeral port of another."""
+
+    source: int
+    target: int
+    address: str
+    port: int = 0
+    result: str = ""
+    """ok, refused, timed-out, unreachable, not-permitted, stranger or large-lost."""
