@@ -96,22 +96,23 @@ def _mend_the_url(case: Case) -> Iterator[Remedy]:
 
 def _do_without_libuv(case: Case) -> Iterator[Remedy]:
     under_torchrun = case.job.launcher not in (NO_LAUNCHER, "deepspeed")
-    with_torchrun = Change() if under_torchrun else Change(launcher="torchrun", launcher_args={"--standalone": ""})
+    static = Change(launcher="torchrun", launcher_args={"--master-port": str(unused_port(case))})
+    with_torchrun = Change() if under_torchrun else static
     yield from patching(case, NO_LIBUV, with_torchrun if case.details.get("only_torchrun") else None)
     # torch's message recommends the variable, so under torchrun it is tried too, to be shown for what it is.
     if not case.details.get("only_torchrun") and (not under_torchrun or (case.live and not case.job.can_be_patched)):
         yield Remedy(
-            "set USE_LIBUV=0." + ("" if under_torchrun else " That is for jobs without torchrun, which ignores it."),
+            "set USE_LIBUV=0." + ("" if under_torchrun else " That is for jobs without torchrun."),
             kind="workaround",
             change=Change(env={"USE_LIBUV": "0"}),
         )
     if case.live and not (under_torchrun or case.details.get("only_torchrun") or case.job.nnodes > 1):
         yield Remedy("let the ranks meet in a file.", "workaround", Change(init_method=file_store(case)), guess=True)
     in_a_file = {"--rdzv-backend": "c10d", "--rdzv-conf": "store_type=file", "--local-addr": "127.0.0.1"}
-    dropped = [flag for flag in ("--rdzv-endpoint",) if flag in case.job.launcher_args] + ["--standalone"]
+    dropped = [flag for flag in ("--rdzv-endpoint", "--standalone") if flag in case.job.launcher_args]
     if case.job.nnodes == 1:
         yield Remedy(
-            "under torchrun, have it meet in a file. USE_LIBUV=0 alone doesn't reach it.",
+            "under torchrun, have it meet in a file.",
             kind="workaround",
             change=Change(
                 env={"USE_LIBUV": "0", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
@@ -165,7 +166,8 @@ MALFORMED_INIT_METHOD = Problem(
 LIBUV_NOT_BUILT = Problem(
     code="libuv-not-built",
     title="This PyTorch build has no libuv, which its store asks for",
-    why="From torch 2.4 the TCP store uses libuv by default, and the Windows wheels before 2.16 are built without it.",
+    why="From torch 2.4 the TCP store uses libuv by default, and the Windows wheels before 2.16 are built without it. "
+    "USE_LIBUV=0, which torch's message recommends, doesn't reach the stores that torchrun makes itself.",
     signatures=[
         Signature(
             "use_libuv was requested but PyTorch was buil[dt] without libuv support",
@@ -252,7 +254,7 @@ def store_can_be_made(facts: Facts) -> Iterator[Finding]:
     wanted = in_url[1] if in_url else facts.variables.values.get("USE_LIBUV", default)
     launcher_makes_one = job.launcher not in (NO_LAUNCHER, "deepspeed")
     if launcher_makes_one and "store_type=file" not in job.launcher_args.get("--rdzv-conf", ""):
-        yield LIBUV_NOT_BUILT.error("The launcher can't make its store.", build.store_error or "")
+        yield LIBUV_NOT_BUILT.error("Under this launcher, the job can't make its store.", build.store_error or "")
     elif wanted == "1" and not url.startswith("file://"):
         yield LIBUV_NOT_BUILT.error("init_process_group can't make its store.", build.store_error or "")
     elif job.launcher == NO_LAUNCHER and job.started_by is None:

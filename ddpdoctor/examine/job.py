@@ -7,7 +7,7 @@ from typing import Mapping
 
 from ddpdoctor.cluster.place import placed
 from ddpdoctor.errors import UsageError
-from ddpdoctor.model.job import NO_LAUNCHER, STATIC_PORT, Job, Place, port_number, split_endpoint
+from ddpdoctor.model.job import NO_LAUNCHER, STATIC_PORT, Job, Place, port_number, rendezvous_of, split_endpoint
 from ddpdoctor.model.words import count
 
 C10D_PORT = 29400
@@ -61,13 +61,13 @@ def _with_launchers_master(job: Job) -> Job:
         flags["--master-addr"] = job.master_addr
     if job.master_port:
         flags["--master-port"] = str(job.master_port)
-    job = replace(job, launcher_args=flags, master_addr=flags.get("--master-addr"))
+    job = replace(job, launcher_args=flags, master_addr=flags.get("--master-addr"), rendezvous=rendezvous_of(flags))
     host, port = split_endpoint(flags.get("--rdzv-endpoint", ""))
-    if "--standalone" in flags:
-        return replace(job, rendezvous="standalone", master_addr=None, master_port=None)
-    if flags.get("--rdzv-backend", "static") == "static":
+    if job.rendezvous == "standalone":
+        return replace(job, master_addr=None, master_port=None)
+    if job.rendezvous == "static":
         named_port = port_number(port or flags.get("--master-port", ""))
-        return replace(job, rendezvous="static", master_addr=host or job.master_addr, master_port=named_port)
+        return replace(job, master_addr=host or job.master_addr, master_port=named_port)
     if "store_type=file" in flags.get("--rdzv-conf", ""):
-        return replace(job, rendezvous="c10d", master_addr=None, master_port=None)
-    return replace(job, rendezvous="c10d", master_addr=host or None, master_port=port_number(port or str(C10D_PORT)))
+        return replace(job, master_addr=None, master_port=None)
+    return replace(job, master_addr=host or None, master_port=port_number(port or str(C10D_PORT)))

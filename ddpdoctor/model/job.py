@@ -63,6 +63,11 @@ class Job(Section, id="job"):
         return backend in backends_in(self.backend or "")
 
 
+def rendezvous_of(flags: Mapping[str, str | None]) -> str:
+    """The kind that these launcher flags ask for."""
+    return "standalone" if flags.get("--standalone") is not None else flags.get("--rdzv-backend") or "static"
+
+
 def whole_number(text: str | None) -> int | None:
     """As `int` reads it, which is how torch does."""
     try:

@@ -129,6 +129,8 @@ class Trial(Section, id="trial", title="All-reduce", order=60):
     failed_stage: Optional[str] = None
     change: Optional[Change] = None
     init_method: str = "env://"
+    rendezvous: Optional[str] = None
+    """The launcher's: static, standalone or c10d."""
     nnodes: int = 1
     seconds: float = 0.0
     ranks: Tuple[Rank, ...] = ()
@@ -149,7 +151,10 @@ class Trial(Section, id="trial", title="All-reduce", order=60):
         backend = "+".join(BACKEND_NAMES.get(name, name) for name in backends_in(self.backend))
         ranks = count(self.world_size, "CPU rank" if self.device == "cpu" else "GPU")
         nodes = f" on {self.nnodes} nodes" if self.nnodes > 1 else ""
-        return f"{backend}, {ranks}{nodes}" + ("" if self.launcher == NO_LAUNCHER else f", under {self.launcher}")
+        # What works with one kind of rendezvous can fail with another.
+        kind = {"standalone": " --standalone", "c10d": " with c10d rendezvous"}.get(self.rendezvous or "", "")
+        launcher = "" if self.launcher == NO_LAUNCHER else f", under {self.launcher}{kind}"
+        return f"{backend}, {ranks}{nodes}{launcher}"
 
     def result(self) -> str:
         """Such as "rank 1 hung in the all-reduce"."""

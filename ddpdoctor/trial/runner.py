@@ -11,7 +11,7 @@ from typing import Callable, Sequence
 
 from ddpdoctor.advice.launchers import launcher_words
 from ddpdoctor.model.facts import Unavailable
-from ddpdoctor.model.job import NO_LAUNCHER, Interpreter
+from ddpdoctor.model.job import NO_LAUNCHER, Interpreter, rendezvous_of
 from ddpdoctor.model.plain import to_plain
 from ddpdoctor.model.problem import release
 from ddpdoctor.model.remedy import Change
@@ -160,6 +160,7 @@ class TrialRunner:
             failed_stage=failed[0].stage if failed else None,
             change=plan.change or None,
             init_method=plan.init_method,
+            rendezvous=None if plan.launcher == NO_LAUNCHER else rendezvous_of(plan.launcher_args),
             nnodes=nnodes,
             seconds=round(seconds, 3),
             ranks=tuple(ranks[:MOST_RANKS_KEPT]),

@@ -117,7 +117,7 @@ def test_2_4_1_has_no_libuv_and_that_hides_nccl(windows):
 @matrix
 def test_2_4_1_under_torchrun_the_variable_alone_is_shown_to_fail(windows):
     machine = windows("2.4.1")
-    run = machine.examine("--standalone", "--backend=gloo", PATIENT)
+    run = machine.examine("--rdzv-backend=static", f"--master-port={free_port()}", "--backend=gloo", PATIENT)
     assert run.errors == ["libuv-not-built"]
     last = run.finding("libuv-not-built")["remedies"][-1]
     assert (last["change"]["env"], last["proof"]) == ({"USE_LIBUV": "0"}, "failed")
@@ -125,6 +125,15 @@ def test_2_4_1_under_torchrun_the_variable_alone_is_shown_to_fail(windows):
     assert_trained(
         machine.python(*TORCHRUN, *printed_launcher_arguments(proved), SCRIPT, "gloo", env=proved["change"]["env"])
     )
+
+
+@matrix
+def test_2_4_1_under_standalone_the_variable_does_work_and_the_proof_says_where(windows):
+    """In this one release, torchrun's c10d store does without libuv by itself."""
+    machine = windows("2.4.1")
+    proved = machine.examine("--standalone", "--backend=gloo", PATIENT).proved("libuv-not-built")
+    assert proved["proof_detail"].endswith("under torchrun --standalone")
+    assert_trained(machine.python(*TORCHRUN, "--standalone", SCRIPT, "gloo", env=proved["change"]["env"]))
 
 
 @matrix

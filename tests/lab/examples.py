@@ -13,13 +13,14 @@ from tests.lab.hosts import Network
 from tests.lab.windows import Windows, install_doctor
 
 REPORTS = ROOT / "reports"
-WINDOWS_CASES = {"1.7.1": [], "1.11.0": ["--backend=nccl"], "2.4.1": ["--standalone"], "2.9.1": []}
+WINDOWS_CASES = {"1.7.1": [], "1.11.0": ["--backend=nccl"], "2.4.1": [], "2.9.1": []}
 
 
 def blocked_cluster(folder):
     with Network(folder) as network:
         hosts = [network.add() for _ in range(3)]
         hosts[2].firewall("iifname eth0 tcp flags == syn drop")
+        hosts[2].firewall("oifname eth0 tcp flags == syn tcp dport != 29500 drop", hook="output")
         job = ["--nnodes=3", "--master-addr=host0", "--nproc-per-node=1", "--json"]
         started = [
             start([*host.enter, *DOCTOR, *job, f"--node-rank={rank}"], neutral()) for rank, host in enumerate(hosts)

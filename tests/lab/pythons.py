@@ -73,6 +73,8 @@ def build(name):
         CACHE.mkdir(parents=True, exist_ok=True)
         (_build_windows if name.startswith("windows") else _build_linux)(home(name), RECIPES[name])
         (home(name) / "built").touch()
+    if name.startswith("windows"):
+        _write_launcher(home(name))
     return find(name)
 
 
@@ -102,10 +104,12 @@ def _build_windows(root, recipe):
     # With its dependencies, pip would follow this host's markers and ask for Linux's CUDA packages.
     _run(*install, "--no-deps", recipe.torch)
     _run(*install, *recipe.packages, *DOCTOR_NEEDS)
-    launcher = root / "run-python"
+
+
+def _write_launcher(root):
     starter = Path(__file__).with_name("wine_python.sh").read_text()
-    launcher.write_text(f"#!/bin/bash\nroot={shlex.quote(str(root))}\n{starter}")
-    launcher.chmod(0o755)
+    (root / "run-python").write_text(f"#!/bin/bash\nroot={shlex.quote(str(root))}\n{starter}")
+    (root / "run-python").chmod(0o755)
 
 
 def _prepare_wine():

@@ -1,5 +1,7 @@
 # The body of a Windows environment's `run-python`; `root` is set above it.
 export WINEPREFIX="$root/../wine" WINEDEBUG=-all WINEPATH="Z:$root/Library/bin"
+# Microsoft's own C++ runtime, which conda ships. Under Wine's, newer wheels hang in Gloo and crash on exceptions.
+export WINEDLLOVERRIDES="msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait,vcruntime140,vcruntime140_1=n,b"
 export KMP_AFFINITY=disabled # Wine lacks a NUMA call that Intel's OpenMP makes.
 unset PYTHONDONTWRITEBYTECODE # The wheels were unpacked without bytecode.
 
