@@ -34,8 +34,8 @@ class Addresses(Section, id="addresses"):
 
 @probe(Addresses)
 def probe_addresses(context: Context) -> Addresses:
-    if context.job.nnodes == 1:
-        raise Unavailable("the job has one node")
+    if context.job.nnodes == 1 or context.job.place is None:
+        raise Unavailable("no other node takes part")
     network, variables = context.facts[Network], context.facts[Variables].values
     placement, route = context.facts.get(Placement), network.best_interface()
     gloo_address, gloo_reason = _gloos(network, variables.get(GLOO_VARIABLE, ""))

@@ -29,11 +29,18 @@ from .names import loopback_works, master_is_reachable, own_name_resolves
 from .network import Network
 from .placement import Placement
 from .ports import port_is_usable
-from .store import store_file_is_usable
+from .store import store_file_is_usable, store_is_served
 from .torch_build import distributed_build
 
 # Where one of these has found an error, the trial only has to confirm it.
-STORE_CHECKS = (loopback_works, master_is_reachable, own_name_resolves, port_is_usable, store_file_is_usable)
+STORE_CHECKS = (
+    loopback_works,
+    master_is_reachable,
+    own_name_resolves,
+    port_is_usable,
+    store_file_is_usable,
+    store_is_served,
+)
 SECONDS_TO_CONFIRM = 4.0
 MOST_ERRORS_QUOTED = 3
 
@@ -45,7 +52,12 @@ def probe_all_reduce(context: Context) -> Trial:
     distributed_build(context.facts)
     network, placement = context.facts.get(Network), context.facts[Placement]
     plan = Plan(
-        placement.backend, placement.device, placement.device_indexes, env=placement.env, extras=placement.extras
+        placement.backend,
+        placement.device,
+        placement.device_indexes,
+        env=placement.env,
+        extras=placement.extras,
+        stands_in_for=placement.stands_in_for,
     )
     if context.job.nnodes > 1:
         # The job's master is for all nodes to meet at, so this node's own ranks meet elsewhere.
@@ -57,11 +69,16 @@ def probe_all_reduce(context: Context) -> Trial:
         if network and any(found.severity == "error" for each in STORE_CHECKS for found in each(context.facts)):
             plan = replace(plan, stage_timeouts={"store": SECONDS_TO_CONFIRM})
     trial = context.run_trial(plan)
-    if not trial.passed and plan.device != "cpu" and trial.failed_stage != "store":
-        # A fork can spoil CUDA, so a failure on a GPU counts only if new interpreters fail too.
-        fresh = context.run_trial(replace(plan, fresh=True))
-        return fresh if fresh.passed else replace(fresh, plan=plan)
-    return trial
+    if trial.passed or plan.device == "cpu" or trial.failed_stage == "store":
+        return trial
+    # A fork can spoil CUDA, so a failure on a GPU is tried once more in new interpreters.
+    fresh, first = context.run_trial(replace(plan, fresh=True)), trial.ranks[0]
+    if not fresh.passed:
+        return replace(fresh, plan=plan)
+    if first.outcome == "wrong-sum":
+        return trial
+    was_the_fork = first.stage == "device" or "fork" in first.error
+    return fresh if was_the_fork else replace(fresh, earlier_failure=f"{trial.result()}: {first.error}")
 
 
 def things_worth_trying(case: Case) -> Iterator[Remedy]:
@@ -73,7 +90,7 @@ def things_worth_trying(case: Case) -> Iterator[Remedy]:
     def guess(summary: str, change: Change) -> Remedy:
         return Remedy(summary, kind="workaround", change=change, guess=True)
 
-    on_one_node = trial.nnodes == 1
+    on_one_node = case.job.nnodes == 1
     if trial.failed_stage in ("store", "process-group") and on_one_node:
         if case.job.master_addr not in (None, LOOPBACK):
             yield guess(f"use {LOOPBACK} as the master.", move_master(case, address=LOOPBACK))
@@ -86,7 +103,7 @@ def things_worth_trying(case: Case) -> Iterator[Remedy]:
         loopback = next((each for each in network.interfaces if each.is_loopback), None)
         for name in dict.fromkeys(each.name for each in (loopback, network.best_interface()) if each):
             yield guess(f"keep the ranks on the interface {name}.", Change(env={variable: name}))
-    if trial.backend != "gloo" and not on_one_node and trial.failed_stage in ("process-group", "all-reduce"):
+    if trial.backend != "gloo" and trial.nnodes > 1 and trial.failed_stage in ("process-group", "all-reduce"):
         yield guess("keep NCCL off InfiniBand, which is slower.", Change(env={"NCCL_IB_DISABLE": "1"}))
     if trial.backend != "gloo" and trial.failed_stage not in ("import", "device", "store"):
         yield replace(use_gloo(case, "workaround"), guess=True)
@@ -146,11 +163,19 @@ NATIVE_CRASH = Problem(
     remedies=_after_a_crash,
     tier=Tier.SYMPTOM,
 )
+FAILS_NOW_AND_THEN = Problem(
+    code="fails-now-and-then",
+    title="The trial failed once and then passed",
+    why="A bad link or card can fail only some of the time, and a long job will meet it.",
+    remedies=[Remedy("run the doctor a few more times, with --deep, before you trust this machine.")],
+)
 BY_OUTCOME = {"hung": RANK_HUNG, "crashed": NATIVE_CRASH, "wrong-sum": WRONG_SUM}
 
 
 def judge_trial(trial: Trial) -> Iterator[Finding]:
     culprits = trial.culprits()
+    if trial.earlier_failure:
+        yield FAILS_NOW_AND_THEN.warning(f"{trial.setup()} passed at the second attempt.", trial.earlier_failure)
     if not culprits:
         return
     first = culprits[0]

@@ -74,7 +74,7 @@ class Links(Section, id="links", title="Links", order=56):
         return [Table("Reachability, from each row's node to each column's", ("node", *map(str, nodes)), tuple(rows))]
 
     def tested(self) -> Iterable[str]:
-        return [f"connections between {'some pairs of ' * self.sampled}{len(self.addresses)} nodes"]
+        return [f"connections between {'some pairs of ' * self.sampled}{len(self.addresses)} nodes"] * bool(self.dials)
 
 
 def peers_of(nodes: Sequence[int]) -> dict[int, list[int]]:

@@ -102,7 +102,7 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address.partition("%")[0]).is_loopback
 
 
-@probe(Network)
+@probe(Network, before_meeting=True)
 def probe_network(context: Context) -> Network:
     job = context.job
     picks_its_own = _launcher_picks_a_port(job, context.facts[Interpreter])

@@ -51,9 +51,12 @@ class Placement(Section, id="placement"):
     """The GPUs that the trial may use, by the indexes that it knows them by."""
     skipped: tuple[int, ...] = ()
     """The job's GPUs that the trial leaves alone, as nvidia-smi numbers them."""
+    stands_in_for: str | None = None
+    """The job's backend, if the trial has to do without its GPUs."""
 
     def uses(self, backend: str) -> bool:
-        return backend in backends_in(self.backend)
+        """Of the job, whatever the trial has to make do with."""
+        return backend in backends_in(self.stands_in_for or self.backend)
 
     def untested(self) -> Iterator[str]:
         if self.skipped:
@@ -97,7 +100,7 @@ def place(job: Job, build: TorchBuild, devices: Devices) -> Placement:
     cards = tuple(device for device in devices.devices[:ranks] if not why_off_limits(device.gpu))
     skipped = tuple(device.number for device in devices.devices[:ranks] if device not in cards)
     if not cards:
-        return replace(on_cpu, backend="gloo", skipped=skipped)
+        return replace(on_cpu, backend="gloo", skipped=skipped, stands_in_for=backend if needs_gpus else None)
     # Hidden, and not just passed over, so that no change to the trial can reach them.
     env = devices.showing(cards) if skipped else {}
     indexes = tuple(range(len(cards) + missing))

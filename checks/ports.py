@@ -146,6 +146,8 @@ def port_is_usable(facts: Facts) -> Iterator[Finding]:
     if not network.port_is_named:
         if taken:
             yield PORT_IN_USE.info(f"{held} That matters only to a job that uses this default port.", unused=True)
+    elif taken and facts.job.rendezvous == "c10d" and not facts.job.others_take_part:
+        yield PORT_IN_USE.warning(f"{held} That is in order only if it is this elastic job's own launcher.")
     elif taken:
         yield PORT_IN_USE.error(held)
     elif network.bind == "not-permitted":

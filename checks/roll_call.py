@@ -22,6 +22,8 @@ def _start_them(case: Case) -> Iterator[Remedy]:
         yield Remedy("under Slurm, torchrun wants --ntasks-per-node=1, and Lightning one task a GPU.")
     if case.job.started_by:
         yield Remedy("call preflight() on every rank, not on rank 0 alone.")
+    if case.job.started_by == "arguments" and case.job.master_addr is None:
+        yield Remedy("if the others are on other machines, set MASTER_ADDR, which is where the doctors meet.")
 
 
 RANKS_MISSING = Problem(

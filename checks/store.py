@@ -76,7 +76,7 @@ def _meet_in_a_file(case: Case) -> Iterator[Remedy]:
 def _mend_the_url(case: Case) -> Iterator[Remedy]:
     url = without_strays(case.job.init_method or "")
     scheme, _, rest = re.sub("^tcp:/*", "tcp://", url).rpartition("://")
-    host, port = split_endpoint(rest.partition("?")[0].rstrip("/"))
+    host, port = split_endpoint(rest)
     if not url:
         yield Remedy("write it as env://, tcp://HOST:PORT or file:///PATH, with no quotes inside the value.")
         return
@@ -183,6 +183,13 @@ STORE_FILE_UNUSABLE = Problem(
     remedies=_a_usable_file,
     stage="store",
 )
+STORE_NOT_SERVED = Problem(
+    code="store-not-served",
+    title="Nobody serves the store that the init method names",
+    why="Under torchrun every rank is a client of the launcher's own store, so on another port they all wait.",
+    remedies=[Remedy("leave the meeting to torchrun.", change=Change(init_method="env://"))],
+    stage="store",
+)
 STALE_OR_DUPLICATE_RANKS = Problem(
     code="stale-or-duplicate-ranks",
     title="A rank is claimed twice",
@@ -201,7 +208,7 @@ STALE_OR_DUPLICATE_RANKS = Problem(
 
 def _fault_in(url: str) -> str | None:
     scheme, separator, rest = url.partition("://")
-    host, port = split_endpoint(rest.partition("?")[0].rstrip("/"))
+    host, port = split_endpoint(rest)
     if url != without_strays(url):
         return "has stray quotes or white space"
     if not separator:
@@ -231,6 +238,16 @@ def store_file_is_usable(facts: Facts) -> Iterator[Finding]:
     elif file.leftover_bytes:
         summary = f"{file.path} already holds a store. A job that finds one can hang."
         yield STALE_OR_DUPLICATE_RANKS.warning(summary, path=file.path)
+
+
+@check("network.store-served", needs="network.init-method")
+def store_is_served(facts: Facts) -> Iterator[Finding]:
+    """Under torchrun, a tcp:// init method names the launcher's own port."""
+    job = facts.job
+    scheme, _, rest = (job.init_method or "").partition("://")
+    port = split_endpoint(rest)[1]
+    if job.launcher_serves_store and scheme == "tcp" and port != str(job.master_port):
+        yield STORE_NOT_SERVED.error(f"The init method names port {port}, and torchrun serves {job.master_port}.")
 
 
 @check("torch.handlers", needs="torch.distributed")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
-from typing import Iterator, Mapping
+from typing import Iterator, Literal, Mapping
 
 from ddpdoctor import (
     NO_LAUNCHER,
@@ -200,7 +200,9 @@ def launcher_variables_agree(facts: Facts) -> Iterator[Finding]:
     if faults:
         yield INVALID_LAUNCHER_ENV.error(" ".join(faults))
     elif begun and missing and job.place is None:
-        yield MISSING_LAUNCHER_ENV.error(f"Set: {', '.join(begun)}. Not set: {', '.join(missing)}.")
+        # A script that spawns its own ranks passes each its rank.
+        severity: Literal["error", "warning"] = "warning" if missing == ["RANK"] else "error"
+        yield MISSING_LAUNCHER_ENV.finding(severity, f"Set: {', '.join(begun)}. Not set: {', '.join(missing)}.")
 
 
 def _out_of_range(numbers: Mapping[str, int]) -> Iterator[str]:

@@ -32,7 +32,7 @@ def configure_check(parser: ArgumentParser) -> None:
     add("--backend", metavar="NAME", help="nccl, gloo, ... (default: the best that there is)")
     add("--init-method", metavar="URL", help="env:// (default), tcp://HOST:PORT or file:///PATH")
     add("--nproc-per-node", metavar="N", type=values.ranks_per_node, help="default: one a GPU, or two on the CPU")
-    add("--nnodes", metavar="N", type=values.node_count, default=1, help="run the same command on each node")
+    add("--nnodes", metavar="N", type=values.node_counts, default=(1, 1), help="run the same command on each node")
     add("--node-rank", metavar="R", type=values.whole(0, 99_999), help="this node's number, from 0")
     add("--master-addr", metavar="HOST", help="the address of node 0")
     add("--master-port", metavar="PORT", type=values.whole(1, 65535), help="default: a free one; 29500 across nodes")
@@ -88,7 +88,8 @@ def job_from(arguments: Namespace) -> Job:
         backend=arguments.backend,
         init_method=arguments.init_method,
         nproc_per_node=arguments.nproc_per_node,
-        nnodes=arguments.nnodes,
+        nnodes=max(arguments.nnodes),
+        others_take_part=min(arguments.nnodes) == max(arguments.nnodes),
         node_rank=arguments.node_rank,
         master_addr=arguments.master_addr,
         master_port=arguments.master_port,

@@ -43,6 +43,8 @@ def run_run(arguments: Namespace) -> int:
     if arguments.fix:
         options = replace(options, prefer=lambda change: can_apply(change, job))
     visit = Visit(command, job, arguments)
+    if command.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = command.gpus
     try:
         report = conduct(job, options, visit.show, Progress(sys.stderr), on_examined=visit.remember)
     except Interrupted as interruption:

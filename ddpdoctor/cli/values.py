@@ -35,9 +35,10 @@ def ranks_per_node(text: str) -> int | None:
     return None if text in ("auto", "gpu") else whole(1, 1024)(text)
 
 
-def node_count(text: str) -> int:
-    """Of an elastic MIN:MAX, the number that the job needs in order to start."""
-    return whole(1, 100_000)(text.partition(":")[0])
+def node_counts(text: str) -> tuple[int, int]:
+    """The fewest and the most, of N or an elastic MIN:MAX."""
+    fewest, _, most = text.partition(":")
+    return whole(1, 100_000)(fewest), whole(1, 100_000)(most or fewest)
 
 
 def endpoint(text: str) -> str:

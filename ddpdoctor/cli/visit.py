@@ -28,6 +28,7 @@ from ddpdoctor.run.fix import choose_fix, describe_fix
 class Visit:
     def __init__(self, command: Command, job: Job, arguments: Namespace) -> None:
         self._command, self._job, self._arguments = command, job, arguments
+        self._environment = dict(os.environ)
         self._catalog = Catalog.installed()
         self._case: Case | None = None
         """None in a rank that another rank of its node speaks for."""
@@ -58,7 +59,7 @@ class Visit:
         change, cured = fix
         if self._arguments.dry_run:
             return 0 if change else report.exit_code()
-        env = changed(os.environ, change.env)
+        env = changed(self._environment, change.env)
         stdout_is_for_the_report = self._arguments.format in ("json", "markdown")
         with Workspace() as workspace:
             if change.patches:

@@ -15,7 +15,7 @@ from ddpdoctor.cluster.meeting import Dialler, relay
 from ddpdoctor.cluster.member import Member
 from ddpdoctor.cluster.merge import merge
 from ddpdoctor.cluster.messages import Done, Examine, Examined, Verdict, pack
-from ddpdoctor.cluster.view import ANSWER_SECONDS, Cluster
+from ddpdoctor.cluster.view import ANSWER_SECONDS, LONGEST_SECONDS, Cluster
 from ddpdoctor.cluster.wire import Switchboard, with_small_segments
 from ddpdoctor.examine.examination import Examination
 from ddpdoctor.model.nodes import Arrival, RollCall
@@ -51,6 +51,7 @@ class Conference:
     def hold_on_this_node(self) -> Report:
         """Waits for this node's own ranks only."""
         wanted = self._place.local_size or 1
+        own = self._examination.finish()
         while len(self._seats()) < wanted and self._waited() < self._timeout:
             self._examination.progress(f"Waiting for {wanted - len(self._seats())} more of this node's ranks")
             time.sleep(0.005)
@@ -60,11 +61,12 @@ class Conference:
         )
         here = Arrival(self._job.node_rank or 0, socket.gethostname(), seats, self._place.world_size)
         roll = replace(self._roll, seat_name="rank", arrivals=(here,), missing=missing)
-        report = self._settle(self._alone(roll, label_nodes=False) if missing else self._examination.report())
+        report = self._settle(self._alone(roll, label_nodes=False) if missing else own)
         self._deliver(report, "first" if self._place.rank == 0 else "cut-off" if missing else "other")
         return report
 
     def hold(self) -> Report:
+        self._examination.round.wait_until_ready_to_meet()
         with contextlib.ExitStack() as stack:
             board = stack.enter_context(Switchboard())
             member = stack.enter_context(contextlib.closing(Member(self._examination, board, self._seats)))
@@ -124,13 +126,19 @@ class Conference:
 
     def _lead(self, hub: Hub) -> Report:
         examination = self._examination
-        examined = hub.ask({attendee: Examine(attendee.node) for attendee in hub.attendees}, Examined, ANSWER_SECONDS)
+        hub.announce("Nodes are examining themselves")
+        examined = hub.ask({attendee: Examine(attendee.node) for attendee in hub.attendees}, Examined, LONGEST_SECONDS)
+        examination.finish()
         nodes = [(each.node, examined[each].report) for each in hub.attendees[1:] if each in examined]
         rounds = []
-        if len({attendee.node for attendee in examined}) == len(examined) > 1:
+        if len({attendee.node for attendee in examined}) == len(examined) and (
+            len(examined) > 1 or hub.roll.is_orderly
+        ):
             cluster = Cluster(examination.round.runner, hub, examined, examination.jobs_plan())
             rounds.append(examination.run_round("cluster", cluster=cluster))
-        rounds.insert(0, examination.run_round("roll-call", hub.roll))
+        rounds.insert(
+            0, examination.run_round("roll-call", replace(hub.roll, numbered_on_arrival=self._job.node_rank is None))
+        )
         spans_nodes = len(hub.attendees) > 1 or not hub.roll.is_orderly
         report = self._settle(merge([(0, examination.report()), *nodes], rounds, examination.catalog, spans_nodes))
         others = hub.attendees[1:]
@@ -158,7 +166,8 @@ class Conference:
                 try:
                     report = member.serve(line, dialler.reached[1].token, self._examination.progress)
                     if report is not None:
-                        report = replace(report, facts=self._examination.report().facts)
+                        facts = self._examination.finish().facts
+                        report = replace(report, facts={**facts, "job": {**facts["job"], "node_rank": member.node}})
                         self._deliver(report, "other")
                         member.wait_for_the_others(line)
                         return report
@@ -173,9 +182,10 @@ class Conference:
         return report
 
     def _alone(self, roll: RollCall, label_nodes: bool) -> Report:
-        examination = self._examination
-        judged = examination.run_round("roll-call", replace(roll, waited=round(self._waited(), 1)))
-        return merge([(self._job.node_rank or 0, examination.report())], [judged], examination.catalog, label_nodes)
+        examination, waited = self._examination, round(self._waited(), 1)
+        own = examination.finish()
+        judged = examination.run_round("roll-call", replace(roll, waited=waited))
+        return merge([(self._job.node_rank or 0, own)], [judged], examination.catalog, label_nodes)
 
     def _waited(self) -> float:
         return time.monotonic() - self._started

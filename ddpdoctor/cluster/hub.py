@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Callable, Iterable, Mapping, TypeVar
 
-from ddpdoctor.cluster.messages import PROTOCOL, Greeting, Hello, Status, pack, unpack
+from ddpdoctor.cluster.messages import PROTOCOL, Greeting, Hello, Starting, Status, pack, unpack
 from ddpdoctor.cluster.wire import Line, Switchboard, encode
 from ddpdoctor.model.nodes import Arrival, RollCall
 from ddpdoctor.model.words import numbered
@@ -92,12 +92,15 @@ class Hub:
             answers: dict[Attendee, Answer] = {}
             waiting = {line: each for line, each in waiting.items() if line.open or each.node not in self.lost}
             by_line = {attendee.line: attendee for attendee in self.attendees}
-            deadline = time.monotonic() + timeout
+            deadline, next_relay = time.monotonic() + timeout, 0.0
             while waiting and time.monotonic() < deadline:
                 line, plain = self.board.receive(TICK_SECONDS)
                 answer = unpack(plain)
                 if line in waiting and isinstance(answer, kind):
                     answers[waiting.pop(line)] = answer
+                elif isinstance(answer, Starting) and time.monotonic() > next_relay:
+                    next_relay = time.monotonic() + STATUS_SECONDS
+                    self.tell(waiting.values(), answer)
                 elif line in by_line and answer is None:
                     self._lose(by_line[line])
                     waiting.pop(line, None)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import ipaddress
 import os
 import socket
 import threading
+import time
 from dataclasses import replace
 from typing import Callable
 
@@ -21,6 +21,7 @@ from ddpdoctor.cluster.messages import (
     Examined,
     FindPort,
     Hello,
+    Starting,
     Status,
     Tried,
     Try,
@@ -34,11 +35,12 @@ from ddpdoctor.examine.examination import Examination
 from ddpdoctor.model.job import NO_LAUNCHER
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.trial import Plan, Rank
-from ddpdoctor.process.workspace import Closed
 from ddpdoctor.trial.rendezvous import free_port
 from ddpdoctor.trial.runner import Span
+from ddpdoctor.trial.watch import Outside
 
 TICK_SECONDS = 0.02
+STARTING_SECONDS = 0.5
 RELEASE_SECONDS = 60.0
 MOST_TEXT = 4000
 
@@ -53,6 +55,7 @@ class Member:
         self._seats = seats
         self._echo = Echo()
         self._called_off: set[str] = set()
+        self._others_last_starting = self._last_told_starting = 0.0
 
     def close(self) -> None:
         self._echo.close()
@@ -72,13 +75,14 @@ class Member:
                 return message.report if message else None
             if isinstance(message, Status):
                 progress(message.text)
+            elif isinstance(message, Starting):
+                self._others_last_starting = time.monotonic()
             elif isinstance(message, CallOff):
                 self._called_off.add(message.token)
             elif isinstance(message, Examine):
                 self.node, self.was_asked = message.node, True
                 self._echo.name = name_of(token, message.node)
-                self._board.send(line, pack(self._examined()))
-            else:
+            if isinstance(message, (Examine, Dials, FindPort, Try)):
                 threading.Thread(target=self._answer, args=(line, message, token), daemon=True).start()
 
     def wait_for_the_others(self, line: Line) -> None:
@@ -99,26 +103,42 @@ class Member:
         )
 
     def _examined(self) -> Examined:
-        trial, report = self._examination.round.trial, self._examination.report()
-        ranks = trial.world_size if trial and trial.passed else 0
+        report = self._examination.finish()
+        trial = self._examination.round.trial
+        is_fit = trial is not None and trial.is_the_real_thing and trial.failed_stage in (None, "shutdown")
+        share = (trial.world_size, f"{trial.backend} on {trial.device}") if trial and is_fit else (0, "")
         trials = tuple(replace(each, ranks=tuple(map(_shortened, each.ranks[:2]))) for each in report.trials)
-        return Examined(replace(report, trials=trials), ranks)
+        return Examined(replace(report, trials=trials), *share)
 
     def _answer(self, line: Line, message: object, token: str) -> None:
-        with contextlib.suppress(Closed):
-            if isinstance(message, Dials):
+        try:
+            if isinstance(message, Examine):
+                self._board.send(line, pack(self._examined()))
+            elif isinstance(message, Dials):
                 self._board.send(line, pack(Dials(dial_all(message.dials, token))))
             elif isinstance(message, FindPort):
                 self._board.send(line, pack(FindPort(free_port())))
             elif isinstance(message, Try):
-                self._board.send(line, pack(Tried(tuple(map(_shortened, self._try(message))))))
+                self._board.send(line, pack(Tried(tuple(map(_shortened, self._try(line, message))))))
 
-    def _try(self, asked: Try) -> list[Rank]:
+        except Exception:  # Such as the examination's end. Node 0 must not wait for an answer that won't come.
+            self._board.drop(line)
+
+    def _try(self, line: Line, asked: Try) -> list[Rank]:
         plan = self._plan_for(asked)
         if plan is None:
             return [Rank(asked.first_rank, "import", "raised", "this node refuses the trial that it was asked for")]
         span = Span(asked.token, asked.world_size, asked.first_rank, self.node, asked.nnodes)
-        return self._examination.round.runner.run_share(plan, span, lambda: asked.token in self._called_off)
+
+        def tell_still_starting() -> None:
+            if time.monotonic() > self._last_told_starting + STARTING_SECONDS:
+                self._last_told_starting = time.monotonic()
+                self._board.send(line, pack(Starting()))
+
+        outside = Outside(
+            lambda: asked.token in self._called_off, tell_still_starting, lambda: self._others_last_starting
+        )
+        return self._examination.round.runner.run_share(plan, span, outside)
 
     def _plan_for(self, asked: Try) -> Plan | None:
         """Built from this node's own job. Node 0 adds only settings from a short list."""

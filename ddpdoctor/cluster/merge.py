@@ -46,7 +46,7 @@ def merge(nodes: NodeReports, across: Sequence[Report], catalog: Catalog, label_
         subjects=(*_worst_subjects(nodes), *(subject for report in across for subject in report.subjects)),
         tables=(*own.tables, *(table for report in across for table in report.tables)),
         working=deciding.working if spanning or not label_nodes else None,
-        backend=deciding.backend if spanning or not label_nodes else None,
+        backend=deciding.backend,
         init_method=deciding.init_method if spanning or not label_nodes else None,
         tested=tuple(tested if spanning else (*own.tested, *tested)),
         untested=tuple(dict.fromkeys(untested)),

@@ -57,7 +57,14 @@ class Examine:
 class Examined:
     report: Report
     ranks: int
-    """How many ranks this node brings to a trial; 0 if its own trial did not pass."""
+    """How many ranks this node brings to a trial; 0 if they didn't pass on their own."""
+    runs_on: str = ""
+    """Their backend and kind of device."""
+
+
+@dataclass(frozen=True)
+class Starting:
+    """Some rank of the trial is still importing torch or opening its device."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +113,21 @@ class Done:
 
 KINDS: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (Greeting, Hello, Status, Examine, Examined, Dials, FindPort, Try, CallOff, Tried, Verdict, Done)
+    for kind in (
+        Greeting,
+        Hello,
+        Status,
+        Examine,
+        Examined,
+        Dials,
+        FindPort,
+        Try,
+        Starting,
+        CallOff,
+        Tried,
+        Verdict,
+        Done,
+    )
 }
 
 

@@ -17,7 +17,7 @@ FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
 
 def placed(job: Job, variables: Variables) -> Job:
     """The job with this process's place in it. The innermost launcher counts: torchrun often runs under srun."""
-    for read in (_torchrun, _kubeflow, _plain_variables, _open_mpi, _slurm):
+    for read in (_torchrun, _kubeflow, _plain_variables, _open_mpi, _slurm, _lightning):
         found = read(job, variables)
         if found:
             return found
@@ -30,7 +30,7 @@ def is_this_machine(host: str | None) -> bool:
 
 def as_rank(job: Job, source: str, rank: int, world_size: int, local_rank: int | None, local_size: int | None) -> Job:
     """For ranks that were told little: what is missing follows from whether the master is a loopback address."""
-    if is_this_machine(job.master_addr) and local_rank in (None, rank):
+    if is_this_machine(job.master_addr) and local_rank in (None, rank) and local_size in (None, world_size):
         return _at(job, Place(source, rank, world_size, rank, world_size, node=0), 1, world_size)
     if local_rank is None:
         return _at(job, Place(source, rank, world_size, 0, 1, node=rank), world_size, 1)
@@ -57,12 +57,12 @@ def _torchrun(job: Job, variables: Variables) -> Job | None:
     if numbers is None or "TORCHELASTIC_RUN_ID" not in variables:
         return None
     rank, world_size, local_rank, local_size, node, nnodes = numbers
-    job = replace(
-        job,
-        master_addr=job.master_addr or variables.get("MASTER_ADDR"),
-        master_port=job.master_port or port_number(variables.get("MASTER_PORT", "")),
-    )
+    # The ranks meet in the launcher's store, whatever address their init method holds.
     serves = variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if serves or job.master_addr is None:
+        job = replace(
+            job, master_addr=variables.get("MASTER_ADDR"), master_port=port_number(variables.get("MASTER_PORT", ""))
+        )
     place = Place("torchrun", rank, world_size, local_rank, local_size, node)
     return _at(replace(job, launcher_serves_store=serves), place, nnodes, local_size)
 
@@ -118,6 +118,20 @@ def _slurm(job: Job, variables: Variables) -> Job | None:
     sees_all = not any(name in variables for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"))
     ranks_here = local_size if (local_size or 0) > 1 and sees_all else None
     return _at(job, Place("slurm", rank, tasks, local_rank, local_size, node), nnodes, ranks_here)
+
+
+def _lightning(job: Job, variables: Variables) -> Job | None:
+    """It is told its node's rank, but not the number of nodes, and starts that node's other ranks itself."""
+    numbers = _numbers(variables, "NODE_RANK")
+    if numbers is None or "RANK" in variables:
+        return None
+    return replace(job, nnodes=max(2, numbers[0] + 1), node_rank=numbers[0], others_take_part=False)
+
+
+def is_lightnings_child(variables: Variables) -> bool:
+    """Lightning starts a node's other ranks by running the script again, after the first has got past its top."""
+    numbers = _numbers(variables, "LOCAL_RANK", "NODE_RANK")
+    return numbers is not None and numbers[0] > 0 and "RANK" not in variables
 
 
 def slurm_task_counts(text: str) -> dict[int, int]:

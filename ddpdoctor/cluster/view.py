@@ -20,7 +20,7 @@ from ddpdoctor.trial.runner import NotTried, TrialRunner
 from ddpdoctor.trial.watch import by_blame
 
 ANSWER_SECONDS = 30.0
-LONGEST_TRIAL_SECONDS = 3600.0
+LONGEST_SECONDS = 3600.0
 """Each node enforces the deadlines of its own ranks, and one that dies is noticed by its silence."""
 
 S = TypeVar("S", bound=Section)
@@ -50,6 +50,7 @@ class Cluster(TrialRunner):
         self.nodes.sort(key=lambda node: node.rank)
         self._hub = hub
         self._plan = plan
+        self._kinds = sorted({told.runs_on for told in examined.values()})
         self._attendees = {attendee.node: attendee for attendee in examined}
         self._ranks = {node.rank: node.ranks for node in self.nodes}
 
@@ -61,7 +62,9 @@ class Cluster(TrialRunner):
         if not self._hub.roll.is_orderly:
             raise Unavailable("not run, since the roll call failed")
         if unfit or self._plan is None:
-            raise Unavailable(f"not run, since it did not pass on {numbered('node', unfit)} alone")
+            raise Unavailable(f"not run, since the job's ranks did not pass on {numbered('node', unfit)} alone")
+        if len(self._kinds) > 1:
+            raise Unavailable(f"not run, since the nodes differ: {', '.join(self._kinds)}")
         return self._plan
 
     def dial(self, dials: Sequence[Dial]) -> list[Dial]:
@@ -134,7 +137,7 @@ class Cluster(TrialRunner):
                 under_way.remove(token)
                 self._hub.tell((each for each in questions if questions[each].token == token), CallOff(token))
 
-        answers = self._hub.ask(questions, Tried, LONGEST_TRIAL_SECONDS, call_off_what_has_failed)
+        answers = self._hub.ask(questions, Tried, LONGEST_SECONDS, call_off_what_has_failed)
         ranks = {attendee.node: tried.ranks for attendee, tried in answers.items()}
         in_order_of_ending = [[node for node in ranks if node in members] for members in map(set, groups)]
         return [

@@ -35,6 +35,10 @@ def conduct(
     `deliver(report, role)` shows it, once on each node. The role is first, other or cut-off.
     `settle` has the last word on the report, before anyone sees it.
     """
+    # Reaching a launcher's store takes torch.
+    can_meet = job.nnodes > 1 and job.master_addr is not None and options.import_torch
+    if job.place and job.place.local_size is None and not can_meet:
+        job = replace(job, place=replace(job.place, local_rank=0, local_size=1))  # None knows whom to wait for.
     place, folder = job.place, None
     if place and place.world_size > 1 and place.local_size != 1:
         from ddpdoctor.cluster.neighbours import shared_folder, wait_for_report
@@ -45,7 +49,8 @@ def conduct(
             if report is not None:
                 return report
             # The rank that should have examined is missing, which a roll call of one will say.
-            folder, options = None, replace(options, passive=True, import_torch=False, join_timeout=0)
+            folder, can_meet = None, False
+            options = replace(options, passive=True, import_torch=False, join_timeout=0)
 
     from ddpdoctor.process.patient import Patient
     from ddpdoctor.process.workspace import Workspace
@@ -61,6 +66,8 @@ def conduct(
 
         def show(report: Report, role: str) -> None:
             showing_progress.close()
+            if on_examined:
+                on_examined(examination)
             try:
                 deliver(report, role)
             finally:
@@ -68,11 +75,9 @@ def conduct(
                     first.publish(report)
 
         try:
-            report = examination.run()
-            if on_examined:
-                on_examined(examination)
+            examination.start()
             if place is None or place.world_size == 1:
-                report = settle(report)
+                report = settle(examination.finish())
                 show(report, "first")
                 return report
             from ddpdoctor.cluster.conference import Conference
@@ -80,8 +85,7 @@ def conduct(
             has_a_rank = job.node_rank is not None
             seats = first.seats if first else lambda: (place.rank,) * has_a_rank
             conference = Conference(examination, seats, settle, show)
-            # Reaching a launcher's store takes torch.
-            return conference.hold() if job.nnodes > 1 and options.import_torch else conference.hold_on_this_node()
+            return conference.hold() if can_meet else conference.hold_on_this_node()
         except KeyboardInterrupt:
             known = examination.report()
             raise Interrupted(replace(known, verdict="incomplete") if known.ok else known) from None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Callable
 
 from ddpdoctor.advice.shell import Shell
 from ddpdoctor.errors import UsageError, unknown_name
 from ddpdoctor.examine.round import Round
-from ddpdoctor.examine.schedule import is_named
+from ddpdoctor.examine.schedule import Task, is_named
 from ddpdoctor.model.facts import Facts, Section
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.options import Options
@@ -49,8 +50,17 @@ class Examination:
         self.round = Round("node", TrialRunner(patient, self.interpreter, self.catalog, progress), self.case)
 
     def run(self) -> Report:
+        self.start()
+        return self.finish()
+
+    def start(self) -> None:
+        """In the background, so that a node whose trials hang can still answer the roll call."""
         self.progress("Importing torch")
-        self.round.run()
+        self._task = Task(lambda task: self.round.run(), timeout=math.inf)
+
+    def finish(self) -> Report:
+        if self._task.join().status != "done":
+            raise RuntimeError(self._task.detail)
         return self.report()
 
     def run_round(self, scope: Scope, *known: Section, cluster: Cluster | None = None) -> Report:

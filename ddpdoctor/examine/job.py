@@ -18,24 +18,22 @@ def complete(job: Job, variables: Mapping[str, str], join: bool = True) -> Job:
 
     A variable that makes no sense is left for the checks to name.
     """
-    if not 0 <= (job.node_rank or 0) < job.nnodes:
+    if job.others_take_part and not 0 <= (job.node_rank or 0) < job.nnodes:
         raise UsageError(f"with {count(job.nnodes, 'node')}, the node rank can't be {job.node_rank}")
     job = _with_master(job, variables)
     if job.node_rank is None and (job.nnodes == 1 or job.rendezvous != "c10d"):
         job = replace(job, node_rank=0)
-    if job.nnodes > 1:
+    if job.nnodes > 1 and job.others_take_part:
+        if job.rendezvous == "standalone" or not job.master_addr:
+            raise UsageError("a job on several nodes needs node 0's address: add --master-addr HOST")
         job = replace(job, place=Place("flags", job.node_rank or 0, job.nnodes, 0, 1, job.node_rank))
     elif join and job.launcher == NO_LAUNCHER:
         job = placed(job, variables)
-    return with_a_way_to_meet(job)
+    return with_a_master_port(job)
 
 
-def with_a_way_to_meet(job: Job) -> Job:
-    if job.nnodes == 1:
-        return job
-    if job.rendezvous == "standalone" or not job.master_addr:
-        raise UsageError("a job on several nodes needs node 0's address: add --master-addr HOST, or set MASTER_ADDR")
-    return replace(job, master_port=job.master_port or STATIC_PORT)
+def with_a_master_port(job: Job) -> Job:
+    return replace(job, master_port=job.master_port or STATIC_PORT) if job.nnodes > 1 and job.master_addr else job
 
 
 def _with_master(job: Job, variables: Mapping[str, str]) -> Job:
@@ -43,7 +41,7 @@ def _with_master(job: Job, variables: Mapping[str, str]) -> Job:
         return _with_launchers_master(job)
     init_method = job.init_method or "env://"
     if init_method.startswith("tcp://"):
-        host, port = split_endpoint(init_method[len("tcp://") :].partition("?")[0].rstrip("/"))
+        host, port = split_endpoint(init_method[len("tcp://") :])
         return replace(job, master_addr=host or None, master_port=port_number(port))
     if init_method.startswith("env://"):
         return replace(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from dataclasses import replace
@@ -18,7 +19,7 @@ from ddpdoctor.model.report import SCHEMA_VERSION, CheckResult, Configuration, R
 from ddpdoctor.model.trial import Trial
 from ddpdoctor.plugins.steps import Check, Probe, Scope
 from ddpdoctor.proof.prover import Prover, best_remedies_first
-from ddpdoctor.trial.runner import TrialRunner
+from ddpdoctor.trial.runner import NotTried, TrialRunner
 
 if TYPE_CHECKING:
     from ddpdoctor.cluster.view import Cluster
@@ -54,12 +55,32 @@ class Round:
 
     def run(self) -> None:
         self._schedule.run()
-        if self.trial is not None:
+        self._prove()
+        if self._was_too_hasty():
+            assert self.trial is not None
+            with contextlib.suppress(NotTried):
+                unhurried = self.runner.run(replace(self.trial.plan, stage_timeouts={}))
+                if unhurried.passed:
+                    self._schedule.judge_again(type(self.trial)(**vars(unhurried)))
+                    self._prove()
+        self._finished = True
+
+    def _prove(self) -> None:
+        if self.trial is not None and self.trial.is_the_real_thing:
             self.runner.deadline = time.monotonic() + self._options.budget
             self._prover = Prover(self.trial, self._found(), self.runner.run, self._diagnose, self._options.prefer)
             self._prover.prove()
             self.runner.deadline = math.inf
-        self._finished = True
+
+    def _was_too_hasty(self) -> bool:
+        """The job's trial hung under a shortened deadline, and one that passed came close to needing as long."""
+        trial, working = self.trial, self._prover.working if self._prover else None
+        if not (trial and working and trial.plan.stage_timeouts and trial.ranks[0].outcome == "hung"):
+            return False
+        return bool(2 * max(rank.longest_wait for rank in working.ranks) > min(trial.plan.stage_timeouts.values()))
+
+    def wait_until_ready_to_meet(self) -> None:
+        self._schedule.finish_probes(lambda probe: probe.before_meeting)
 
     def report(self) -> Report:
         found, checks, sections = self._findings(), self._checks(), self.sections()
@@ -75,7 +96,7 @@ class Round:
             subjects=tuple(self._subjects(checks)),
             tables=tuple(table for section in sections for table in section.tables()),
             working=Configuration(working.setup(), working.launcher, working.change) if working else None,
-            backend=working.backend if working else None,
+            backend=working.backend if working else self.trial.plan.stands_in_for if self.trial else None,
             init_method=working.init_method if working else None,
             tested=tuple(each for section in sections for each in section.tested()),
             untested=tuple(dict.fromkeys(each for section in sections for each in section.untested())),

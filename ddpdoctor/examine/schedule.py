@@ -108,6 +108,16 @@ class Schedule:
         while running := [task for task in self._tasks() if task.status == "running"]:
             running[0].join()
 
+    def finish_probes(self, wanted: Callable[[Probe], bool]) -> None:
+        for probe in self.probes.values():
+            if wanted(probe) and not is_named(probe.id, self._options.skip):
+                self._probe_task(probe.id).join()
+
+    def judge_again(self, corrected: Section) -> None:
+        self.probe_tasks[corrected.section_id].value = corrected
+        self.check_tasks.clear()
+        self.run()
+
     def sections(self) -> list[Section]:
         return [task.value for task in list(self.probe_tasks.values()) if task.status == "done"]
 

@@ -12,7 +12,7 @@ from ddpdoctor.model.trial import Trial, stage_order
 
 def overruled(finding: Finding, trial: Trial | None) -> Finding:
     """An error that predicts a failure is only a warning once the real thing has passed."""
-    if trial and trial.passed and finding.severity == "error" and finding.stage:
+    if trial and trial.passed and trial.is_the_real_thing and finding.severity == "error" and finding.stage:
         return replace(finding, severity="warning").adding(f"The trial passed all the same ({trial.setup()}).")
     return finding
 

@@ -115,6 +115,7 @@ def set_variables(variables: dict[str, str | None]) -> None:
 def perform(request: dict[str, Any], import_first: bool) -> NoReturn:
     journal = Journal(request)
     journal.capture_output()
+    append(journal.base, {"pid": os.getpid()})
     try:
         set_variables(request["env"])
         if import_first:

@@ -27,7 +27,7 @@ def run(tell: Callable[..., None], plan: dict[str, Any]) -> None:
     tell(stage="store")
     _join(tell, dist, plan, rank, world_size)
 
-    tell(stage="all-reduce")
+    tell(stage="all-reduce", backend=str(dist.get_backend()))
     # Every rank does every all-reduce, so that one with a wrong sum doesn't strand the others.
     mistakes = [_all_reduce(tell, torch, device, elements, rank, world_size) for elements in ELEMENT_COUNTS]
     if any(mistakes):

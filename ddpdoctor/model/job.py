@@ -46,6 +46,8 @@ class Job(Section, id="job"):
     """That launcher's kind of rendezvous: static, standalone or c10d."""
     launcher_args: Mapping[str, str] = field(default_factory=dict)
     """Its rendezvous flags, in torchrun's spelling with dashes. A flag that takes no value has ""."""
+    others_take_part: bool = True
+    """False where other nodes can't be counted on to run the doctor too. Only this one is then examined."""
     can_be_patched: bool = False
     """It runs under `ddpdoctor run --fix`."""
     place: Optional[Place] = None
@@ -82,7 +84,8 @@ def port_number(text: str) -> int | None:
 
 
 def split_endpoint(endpoint: str) -> tuple[str, str]:
-    """The host and the port, or "", of HOST, HOST:PORT or [IPV6]:PORT."""
+    """The host and the port, or "", of HOST, HOST:PORT or [IPV6]:PORT, as it may stand in a URL."""
+    endpoint = endpoint.partition("?")[0].rstrip("/")
     host, colon, port = endpoint.rpartition(":")
     if not colon or "]" in port or (":" in host and not host.endswith("]")):
         host, port = endpoint, ""

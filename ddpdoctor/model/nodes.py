@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Iterable, Optional, Tuple
 
-from ddpdoctor.model.facts import Section
+from ddpdoctor.model.facts import Section, Table
 from ddpdoctor.model.words import count, numbered
+
+MOST_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class RollCall(Section, id="roll-call", title="Roll call", order=54):
     nodes_of_missing: Tuple[int, ...] = ()
     """As far as that can be told."""
     lost: Tuple[int, ...] = ()
+    numbered_on_arrival: bool = False
     cut_off: Optional[str] = None
     """Why this node never met node 0: refused, timed-out, unreachable, unresolved, silent or port-taken."""
 
@@ -47,6 +50,11 @@ class RollCall(Section, id="roll-call", title="Roll call", order=54):
             return f"missing {numbered(self.seat_name, self.missing)} of {self.expected}"
         nodes = f" on {count(len(self.arrivals), 'node')}" if self.seat_name == "rank" else ""
         return f"all {count(self.expected, self.seat_name)}{nodes} came"
+
+    def tables(self) -> Iterable[Table]:
+        """Numbers that the user didn't give would otherwise name nothing."""
+        rows = tuple((str(arrival.node), arrival.hostname) for arrival in self.arrivals[:MOST_ROWS])
+        return [Table("The nodes, numbered as they came", ("node", "host"), rows)] if self.numbered_on_arrival else []
 
     def untested(self) -> Iterable[str]:
         return () if self.is_orderly else ["the job as a whole"]

@@ -62,6 +62,8 @@ class Plan:
     per_node: Mapping[str, Change] = field(default_factory=dict)
     extras: Tuple[Call, ...] = ()
     """Further stages for every rank, after the all-reduce. Each gets the device before its own arguments."""
+    stands_in_for: Optional[str] = None
+    """The job's real backend, if this trial can't use it. Such a trial proves and overrules nothing."""
     fresh: bool = False
     """Start new interpreters even where a fork would do."""
     stage_timeouts: Mapping[str, float] = field(default_factory=dict, compare=False)
@@ -114,6 +116,8 @@ class Rank:
     error: str = ""
     stack: str = ""
     node: int = 0
+    longest_wait: float = 0.0
+    """Seconds that its node's ranks went without progress, once they had started."""
     notes: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the rank told."""
     output: str = field(default="", metadata=UNSAVED, repr=False)
@@ -133,12 +137,18 @@ class Trial(Section, id="trial", title="All-reduce", order=60):
     """The launcher's: static, standalone or c10d."""
     nnodes: int = 1
     seconds: float = 0.0
+    earlier_failure: str = ""
+    """How the same trial failed just before it passed."""
     ranks: Tuple[Rank, ...] = ()
     """Those most to blame come first."""
     plan: Any = field(default=None, metadata=UNSAVED, repr=False)
     """The `Plan` that was run."""
     matches: Tuple[Any, ...] = field(default=(), metadata=UNSAVED, repr=False)
     """A `Match` for each known problem in the ranks' errors and output, best first."""
+
+    @property
+    def is_the_real_thing(self) -> bool:
+        return not (self.plan and self.plan.stands_in_for)
 
     def culprits(self) -> list[Rank]:
         """The ranks that failed in the same way and place as the one most to blame."""

@@ -23,6 +23,7 @@ class Probe(Contribution):
     function: Callable[[Context], Section]
     timeout: float = DEFAULT_TIMEOUT
     scope: Scope = "node"
+    before_meeting: bool = False
 
     @property
     def id(self) -> str:
@@ -49,13 +50,14 @@ class Check(Contribution):
 
 
 def probe(
-    section: type[Section], *, timeout: float = DEFAULT_TIMEOUT, scope: Scope = "node"
+    section: type[Section], *, timeout: float = DEFAULT_TIMEOUT, scope: Scope = "node", before_meeting: bool = False
 ) -> Callable[[Callable[[Context], Section]], Probe]:
     """Declares the function that fills `section`.
 
     `timeout` bounds its own work; waiting for other probes, children and trials doesn't count.
+    The roll call takes the master port while probes still run, except for those that come `before_meeting`.
     """
-    return lambda function: Probe(section, function, timeout, scope)
+    return lambda function: Probe(section, function, timeout, scope, before_meeting)
 
 
 def check(

@@ -31,16 +31,15 @@ def kill_tree(pid: int) -> None:
 
 
 def remove(path: str) -> None:
-    import shutil
-
     # A dying process can still create files, and on Windows it keeps them locked.
     for _ in range(100):
+        if not os.path.lexists(path):
+            return
+        import shutil
+
         try:
             shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
-            return
         except OSError:
-            if not os.path.lexists(path):
-                return
             time.sleep(0.05)
 
 

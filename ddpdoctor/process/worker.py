@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import re
 import signal
 import time
 from dataclasses import dataclass, field
@@ -90,7 +92,7 @@ class Worker:
             time.sleep(0.05)  # Its last words may still be in the pipe.
         errors = {
             "raised": self.told.get("raising", ""),
-            "crashed": describe_exit(self.exit_code or 0),
+            "crashed": self._how_it_died(),
             "hung": f"no progress for {time.monotonic() - self.last_progress:.0f} s",
         }
         return Outcome(
@@ -102,9 +104,37 @@ class Worker:
             output=_text(self.base + ".output"),
         )
 
+    def _how_it_died(self) -> str:
+        return describe_exit(self.exit_code or 0)
+
     def _last_stack(self) -> str:
         dumps = _text(self.base + ".stacks").split("Timeout (")
         return dumps[-1].partition("\n")[2].strip()
+
+
+class LaunchedWorker(Worker):
+    """A launcher's child, whose exit code only the launcher learns."""
+
+    def __init__(self, workspace: Workspace, base: str) -> None:
+        super().__init__(workspace, base)
+        self.exit_code_of = self._gone
+
+    def _gone(self) -> int | None:
+        import psutil
+
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "pid" not in self.told or (
+                psutil.pid_exists(self.told["pid"])
+                if os.name == "nt"
+                else psutil.Process(self.told["pid"]).status() != psutil.STATUS_ZOMBIE
+            ):
+                return None
+        self.told.setdefault("at", time.time())
+        return 1
+
+    def _how_it_died(self) -> str:
+        said = re.search(r"(?:Fatal Python error|Windows fatal exception): (.+)", _text(self.base + ".stacks"))
+        return f"killed by a signal: {said[1].strip()}" if said else "ended without a word, as after SIGKILL"
 
 
 def describe_exit(code: int) -> str:

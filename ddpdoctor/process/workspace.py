@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -56,6 +57,7 @@ def temporary_folder() -> str:
 class Workspace:
     def __init__(self) -> None:
         self.closed = False
+        self.folder = ""
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._trees: dict[subprocess.Popen[bytes], Any] = {}
@@ -138,6 +140,7 @@ class Workspace:
             self.closed = True
         for process in list(self._trees):
             self.kill(process)
+        shutil.rmtree(self.folder, ignore_errors=True)  # The warden would too, but more slowly.
         _hang_up(self._warden, patience=10)
 
     def _tell_warden(self, kind: str, value: object) -> None:

@@ -145,6 +145,10 @@ class Prover:
 
 
 def best_remedies_first(finding: Finding) -> Finding:
-    """Failed remedies go last, and guesses that were never tried go."""
+    """Remedies that were tried in vain go last, and guesses that were never tried go."""
+
+    def in_vain(remedy: Remedy) -> tuple[bool, bool]:
+        return remedy.proof == "failed", remedy.proof == "not-tried" and bool(remedy.proof_detail)
+
     shown = [remedy for remedy in finding.remedies if remedy.proof != "not-tried" or not remedy.guess]
-    return replace(finding, remedies=tuple(sorted(shown, key=lambda remedy: remedy.proof == "failed")))
+    return replace(finding, remedies=tuple(sorted(shown, key=in_vain)))

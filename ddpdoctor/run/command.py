@@ -28,6 +28,8 @@ class Command:
     flags: tuple[Flag, ...] = ()
     flags_start: int = 0
     ignores_pythonpath: bool = False
+    gpus: str | None = None
+    """Those that the launcher will show to the job, if it chooses."""
 
     def with_flags(self, changes: Mapping[str, str | None], torch: tuple[int, ...] | None) -> list[str]:
         launcher = self.job.launcher
@@ -69,8 +71,9 @@ def read_command(given: Sequence[str], environment: Mapping[str, str]) -> Comman
     syntax = LAUNCHERS[launcher]
     flags, script = read_flags(words, start, syntax.switches, syntax.flags)
     job = replace(command.job, launcher=launcher, script_folder=_folder_of(words[script:]))
-    job = syntax.read(job, {flag.name: flag.value for flag in flags}, environment)
-    return replace(command, job=job, flags=tuple(flags), flags_start=start)
+    values = {flag.name: flag.value for flag in flags}
+    command = replace(command, flags=tuple(flags), flags_start=start, gpus=syntax.gpus(values, environment))
+    return replace(command, job=syntax.read(job, values, environment))
 
 
 def _folder_of(script_and_arguments: Sequence[str]) -> str | None:

@@ -21,6 +21,7 @@ from ddpdoctor.run.transcript import Transcript
 ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
 FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT", "SIGBREAK")
 PASSED_ON = (*ENDING, "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH")
+FIRST_WINDOWS_CRASH = 0xC0000000
 SECONDS_TO_TIDY_UP = 3.0
 
 
@@ -59,9 +60,13 @@ def execute(words: Sequence[str], env: Mapping[str, str], workspace: Workspace, 
     workspace.disown(process)
     for tap in taps:
         tap.drain()
-    if code < 0:  # What a shell would have added, and what tells a kill from a crash.
-        transcript.add(process, f"\nThe command terminated with signal {signal.Signals(-code).name}\n".encode())
-    return Ending(128 - code if code < 0 else code, bool(family_when_stopped), transcript)
+    if code < 0 or code >= FIRST_WINDOWS_CRASH:  # What a shell would have added, and what tells a kill from a crash.
+        named = {int(each): each.name for each in signal.Signals}.get(-code, -code)
+        last_word = f"terminated with signal {named}" if code < 0 else f"failed with exit code {code}"
+        transcript.add(process, f"\nThe command {last_word}\n".encode())
+    # sys.exit takes a signed 32-bit number.
+    exit_code = 128 - code if code < 0 else code - 2**32 if code >= 2**31 else code
+    return Ending(exit_code, bool(family_when_stopped), transcript)
 
 
 def _has_a_terminal() -> bool:

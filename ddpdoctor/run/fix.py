@@ -42,7 +42,8 @@ def choose_fix(report: Report, job: Job) -> tuple[Change, list[Finding]] | None:
     # Across nodes the report comes from node 0, which may not set just anything here.
     if not can_apply(change, job) or (job.nnodes > 1 and not may_be_asked(replace(change, patches=()))):
         return None
-    return replace(change, per_node={}) + change.on_node(job.node_rank or 0), cured
+    node = report.facts.get("job", {}).get("node_rank", job.node_rank)  # Under c10d, the roll call gave it.
+    return replace(change, per_node={}) + change.on_node(node or 0), cured
 
 
 def describe_fix(change: Change, job: Job, catalog: Catalog, torch: tuple[int, ...] | None) -> Iterator[str]:

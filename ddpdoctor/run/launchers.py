@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Mapping
 
@@ -51,6 +52,8 @@ class Syntax:
     flags: tuple[str, ...]
     read: Callable[[Job, Values, Values], Job]
     """From the flags and the variables."""
+    gpus: Callable[[Values, Values], str | None] = lambda flags, variables: None
+    """What the launcher will set CUDA_VISIBLE_DEVICES to."""
 
 
 def _positive(text: object) -> int | None:
@@ -64,13 +67,15 @@ def _torchrun(job: Job, flags: Values, variables: Values) -> Job:
     if variables.get("PET_STANDALONE", "0") != "0":
         flags["--standalone"] = ""
     ranks = flags.get("--nproc-per-node", "1")
+    counts = [_positive(each) or 1 for each in flags.get("--nnodes", "1").split(":")]
+    # The nodes of an elastic job come and go, so there is no roll to call.
+    job = replace(job, nnodes=max(counts), others_take_part=min(counts) == max(counts))
     if flags.get("--rdzv-backend", "static") not in ("static", "c10d"):  # Such as etcd, which is not ours to dial.
-        return replace(job, launcher=NO_LAUNCHER, nproc_per_node=_positive(ranks))
+        return replace(job, launcher=NO_LAUNCHER, nproc_per_node=_positive(ranks), others_take_part=False)
     is_static = flags.get("--rdzv-backend", "static") == "static"
     return replace(
         job,
         nproc_per_node=_positive(ranks),
-        nnodes=_positive(flags.get("--nnodes", "1").partition(":")[0]) or 1,
         node_rank=whole_number(flags.get("--node-rank")) if is_static else None,
         launcher_args={flag: flags[flag] for flag in RENDEZVOUS_FLAGS if flag in flags},
     )
@@ -91,7 +96,11 @@ def _accelerate(job: Job, flags: Values, variables: Values) -> Job:
         return replace(job, launcher_args={"--standalone": ""})
     address = str(settings["main_process_ip"]) if nnodes > 1 and settings["main_process_ip"] else None
     node_rank = whole_number(str(settings["machine_rank"])) if nnodes > 1 else 0
-    return replace(job, nnodes=nnodes, node_rank=node_rank, master_addr=address, master_port=port)
+    deepspeed = config.get("deepspeed_config")
+    configured_spread = deepspeed.get("deepspeed_multinode_launcher") if isinstance(deepspeed, dict) else None
+    spreads_itself = flags.get("--deepspeed-multinode-launcher", configured_spread) not in (None, "standard", "nossh")
+    job = replace(job, nnodes=nnodes, node_rank=node_rank, master_addr=address, master_port=port)
+    return replace(job, others_take_part=not spreads_itself)
 
 
 def _accelerate_config(path: str | None, variables: Values) -> Mapping[str, Any]:
@@ -110,23 +119,38 @@ def _accelerate_config(path: str | None, variables: Values) -> Mapping[str, Any]
 
 def _deepspeed(job: Job, flags: Values, variables: Values) -> Job:
     """With a hostfile it starts the other nodes itself, so no doctor runs there and only this one is examined."""
+    included = _deepspeeds_gpus(flags, variables)
     ranks = _positive(flags.get("--num-gpus") or flags.get("--num-accelerators"))
-    nnodes = (_positive(flags.get("--num-nodes")) or 1) if "--no-ssh" in flags else 1
+    nnodes = _positive(flags.get("--num-nodes")) or (2 if "--hostfile" in flags or "-H" in flags else 1)
     return replace(
         job,
-        nproc_per_node=ranks,
+        nproc_per_node=included.count(",") + 1 if included else ranks,
         nnodes=nnodes,
+        others_take_part="--no-ssh" in flags,
         node_rank=whole_number(flags.get("--node-rank")) if nnodes > 1 else 0,
         master_addr=flags.get("--master-addr") if nnodes > 1 else None,
         master_port=port_number(flags.get("--master-port", "")) or STATIC_PORT,
     )
 
 
+def _deepspeeds_gpus(flags: Values, variables: Values) -> str | None:
+    found = re.fullmatch(r"localhost:([\d,]+)", flags.get("--include") or flags.get("-i") or "")
+    return found[1] if found else None
+
+
+def _accelerates_gpus(flags: Values, variables: Values) -> str | None:
+    listed = str(flags.get("--gpu-ids", _accelerate_config(flags.get("--config-file"), variables).get("gpu_ids")))
+    return listed if re.fullmatch(r"[\d,]+", listed) else None
+
+
 LAUNCHERS = {
     "torchrun": Syntax(TORCHRUN_SWITCHES, TORCHRUN_FLAGS, _torchrun),
     "launch": Syntax(TORCHRUN_SWITCHES, TORCHRUN_FLAGS, _torchrun),
-    "accelerate": Syntax(ACCELERATE_SWITCHES, (), _accelerate),
+    "accelerate": Syntax(ACCELERATE_SWITCHES, (), _accelerate, _accelerates_gpus),
     "deepspeed": Syntax(
-        DEEPSPEED_SWITCHES, ("--num-gpus", "--num-nodes", "--master-port", "--master-addr"), _deepspeed
+        DEEPSPEED_SWITCHES,
+        ("--num-gpus", "--num-nodes", "--master-port", "--master-addr"),
+        _deepspeed,
+        _deepspeeds_gpus,
     ),
 }

@@ -7,10 +7,10 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Callable, Iterable
 
-from ddpdoctor.cluster.place import as_rank
+from ddpdoctor.cluster.place import as_rank, is_lightnings_child
 from ddpdoctor.errors import PreflightError, UsageError
 from ddpdoctor.examine.conduct import conduct
-from ddpdoctor.examine.job import complete, with_a_way_to_meet
+from ddpdoctor.examine.job import complete, with_a_master_port
 from ddpdoctor.model.job import Job, Place
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.remedy import Change
@@ -70,7 +70,9 @@ def preflight(
     """
     _reject_nonsense(timeout=timeout, join_timeout=join_timeout, world_size=world_size)
     job = _job_of(Job(sys.executable, os.path.abspath(sys.path[0]), backend, init_method), rank, world_size, local_rank)
-    if os.environ.get("DDPDOCTOR_SKIP", "").strip("\"' \r\n").lower() in ("1", "true", "yes"):
+    if os.environ.get("DDPDOCTOR_SKIP", "").strip("\"' \r\n").lower() in ("1", "true", "yes") or is_lightnings_child(
+        os.environ
+    ):
         return _unexamined(job, init_method)
     if reimport.is_under_way():
         return reimport.parents_report() or _unexamined(job, init_method)
@@ -108,7 +110,9 @@ def _job_of(job: Job, rank: int | None, world_size: int | None, local_rank: int 
         started = complete(job, os.environ)
         is_that_process = started.place and (started.place.rank, started.place.world_size) == (rank, world_size)
         told = as_rank(complete(job, os.environ, join=False), "arguments", rank, world_size, local_rank, None)
-        job = started if is_that_process else with_a_way_to_meet(told)
+        job = started if is_that_process else with_a_master_port(told)
+    if job.nnodes > 1 and not (job.master_addr or job.init_method):
+        raise UsageError("on several machines, preflight needs MASTER_ADDR or an init_method")
     return job if job.init_method else replace(job, init_method=_init_method_for(job))
 
 
@@ -133,10 +137,11 @@ def _settled(report: Report, job: Job, is_free_to_choose: Callable[[Change], boo
             for finding in report.findings
         )
         complete = all(check.status != "crashed" for check in report.checks)
-        return replace(report, findings=findings, verdict=verdict_of(findings, complete))
-    if report.working and not change:
-        return report
-    return replace(report, backend=job.backend or _likely_backend(), init_method=job.init_method)
+        report = replace(report, findings=findings, verdict=verdict_of(findings, complete))
+        return replace(report, init_method=change.init_method or job.init_method)
+    # What worked only with changes that the caller can't make is not for the caller to use.
+    backend = job.backend or (None if change else report.backend) or _likely_backend()
+    return replace(report, backend=backend, init_method=job.init_method)
 
 
 def _unexamined(job: Job, named: str | None) -> Report:

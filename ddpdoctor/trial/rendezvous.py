@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Mapping
 from urllib.parse import urlsplit
 
-from ddpdoctor.model.job import NO_LAUNCHER
+from ddpdoctor.model.job import NO_LAUNCHER, port_number, split_endpoint
 from ddpdoctor.model.trial import Plan
 from ddpdoctor.process.workspace import Workspace, changed, temporary_folder
 
@@ -24,6 +24,11 @@ class Meeting:
     launcher_args: Mapping[str, str]
     port: int | None
     """The port that rank 0 will serve, if the job names one."""
+
+    def is_on_the_master_port(self) -> bool:
+        return self.port is not None and self.port == port_number(
+            self.env.get("MASTER_PORT") or os.getenv("MASTER_PORT", "")
+        )
 
 
 def free_port() -> int:
@@ -60,7 +65,7 @@ def arrange(plan: Plan, workspace: Workspace, token: str) -> Meeting:
             init_method = f"{path}.{token}{mark}{query}"
             workspace.claim(file_path(init_method))
     elif init_method.startswith("tcp://"):
-        port = init_method.partition("?")[0].rstrip("/").rpartition(":")[2]
+        port = split_endpoint(init_method[len("tcp://") :])[1]
     elif plan.launcher == NO_LAUNCHER:
         port = variables.get("MASTER_PORT", "")
         env["MASTER_ADDR"] = variables.get("MASTER_ADDR", LOOPBACK)

@@ -20,9 +20,9 @@ from ddpdoctor.model.trial import STAGE_ACTIVITY, Call, Plan, Rank, Trial
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch, install_hook
 from ddpdoctor.process.patient import AGENT, START_TIMEOUT, Patient, Timeouts, inside_file
-from ddpdoctor.process.worker import Worker
+from ddpdoctor.process.worker import LaunchedWorker, Worker
 from ddpdoctor.trial.rendezvous import Meeting, arrange, port_is_taken
-from ddpdoctor.trial.watch import LAUNCHER, judge, watch
+from ddpdoctor.trial.watch import LAUNCHER, Outside, Watch
 
 MOST_RANKS_KEPT = 64
 MOST_RANKS_READ = 8
@@ -68,16 +68,16 @@ class TrialRunner:
 
     def _run(self, plan: Plan) -> tuple[list[Rank], int, int]:
         """The ranks by blame, the world size and the number of nodes."""
-        token = f"ddpdoctor-{os.urandom(4).hex()}"
+        token, outside = f"ddpdoctor-{os.urandom(4).hex()}", Outside(self._is_late)
         port = arrange(plan, self.patient.workspace, token).port
         if port and not plan.launchers_store and port_is_taken(port):
             # Other ranks would connect to whatever listens there, and that may be someone's training job.
-            alone = self.run_share(replace(plan, device_indexes=plan.device_indexes[:1]), Span(token, 1), self._is_late)
+            alone = self.run_share(replace(plan, device_indexes=plan.device_indexes[:1]), Span(token, 1), outside)
             if alone[0].outcome != "passed":
                 return alone, len(plan.device_indexes), 1
-        return self.run_share(plan, Span(token, len(plan.device_indexes)), self._is_late), len(plan.device_indexes), 1
+        return self.run_share(plan, Span(token, len(plan.device_indexes)), outside), len(plan.device_indexes), 1
 
-    def run_share(self, plan: Plan, span: Span, called_off: Callable[[], bool]) -> list[Rank]:
+    def run_share(self, plan: Plan, span: Span, outside: Outside) -> list[Rank]:
         plan = replace(plan + plan.per_node.get(str(span.node), Change()), stage_timeouts=plan.stage_timeouts)
         if plan.patches:
             patches = [patch for patch in self.catalog.of(Patch) if patch.name in plan.patches]
@@ -91,7 +91,7 @@ class TrialRunner:
             "device_indexes": plan.device_indexes,
             "init_method": meeting.init_method,
             "extras": to_plain(plan.extras),
-            "store_prefix": span.token if plan.launchers_store and plan.init_method == "env://" else "",
+            "store_prefix": span.token if plan.launchers_store and meeting.is_on_the_master_port() else "",
         }
         call = Call(inside_file("rank.py"), "run", (told_to_ranks,))
         timeouts = self._timeouts(plan)
@@ -100,13 +100,9 @@ class TrialRunner:
         try:
             start = self._start_directly if plan.launcher == NO_LAUNCHER else self._start_through_launcher
             start(workers, plan, span, meeting, call, timeouts)
-            hung = watch(
-                workers,
-                timeouts,
-                lambda stage: self._progress(f"{what}: {STAGE_ACTIVITY.get(stage, stage)}"),
-                called_off,
-            )
-            return judge(workers, hung, span.node)
+            watch = Watch(workers)
+            watch.follow(timeouts, lambda stage: self._progress(f"{what}: {STAGE_ACTIVITY.get(stage, stage)}"), outside)
+            return watch.ranks(span.node)
         finally:
             for worker in workers.values():
                 worker.kill()
@@ -120,7 +116,7 @@ class TrialRunner:
                 "WORLD_SIZE": str(span.world_size),
                 "LOCAL_RANK": str(local_rank),
                 "LOCAL_WORLD_SIZE": str(len(plan.device_indexes)),
-                "TORCHELASTIC_USE_AGENT_STORE": None,
+                "TORCHELASTIC_USE_AGENT_STORE": "True" if plan.launchers_store else None,
             }
             env = {**meeting.env, **place}
             workers[span.first_rank + local_rank] = self.patient.start(call, env, timeouts, plan.fresh)
@@ -138,7 +134,7 @@ class TrialRunner:
         script = [AGENT, self.patient.request_file(base, call, timeouts)]
         launch = Call(inside_file("rank.py"), "launch", (module, [*words, *script]))
         workers[LAUNCHER] = self.patient.start(launch, meeting.env, timeouts, plan.fresh)
-        workers.update({rank: Worker(workspace, f"{base}{rank}") for rank in range(len(plan.device_indexes))})
+        workers.update({rank: LaunchedWorker(workspace, f"{base}{rank}") for rank in range(len(plan.device_indexes))})
 
     def _timeouts(self, plan: Plan) -> Timeouts:
         options = self.patient.options
@@ -152,7 +148,8 @@ class TrialRunner:
         said = [rank.error for rank in failed[:MOST_RANKS_READ]] + [rank.output for rank in failed[:MOST_RANKS_READ]]
         matches = self.catalog.recognise("\n".join(said)) if failed else []
         return Trial(
-            backend=plan.backend,
+            # A patch can put another backend in place of the one that was asked for.
+            backend=str(ranks[0].notes.get("backend", plan.backend)) if plan.patches else plan.backend,
             device=plan.device,
             launcher=plan.launcher,
             world_size=world_size,

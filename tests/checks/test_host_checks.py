@@ -127,7 +127,20 @@ CASES = [
     (variables.launcher_variables_agree, healthy(env={"LOCAL_RANK": "-1"}), None),
     (variables.launcher_variables_agree, healthy(env={**MASTER, "WORLD_SIZE": "2", "NODE_RANK": "0"}), None),
     (variables.launcher_variables_agree, healthy(env={**MASTER, "WORLD_SIZE": "2", "RANK": "1"}), None),
-    (variables.launcher_variables_agree, healthy(env={**MASTER, "WORLD_SIZE": "2"}), ("missing-launcher-env", E)),
+    (variables.launcher_variables_agree, healthy(env={**MASTER, "WORLD_SIZE": "2"}), ("missing-launcher-env", W)),
+    (variables.launcher_variables_agree, healthy(env={"RANK": "0", "WORLD_SIZE": "2"}), ("missing-launcher-env", E)),
+    (store.store_is_served, healthy(init_method="tcp://a:1"), None),
+    (store.store_is_served, facts_of(init_method="tcp://a:1", master_port=1, launcher_serves_store=True), None),
+    (
+        store.store_is_served,
+        healthy().replacing(Job(init_method="tcp://a:2", master_port=1, launcher_serves_store=True)),
+        ("store-not-served", E),
+    ),
+    (
+        all_reduce.all_reduce_works,
+        healthy(Trial("nccl", "cuda", "none", 2, True, earlier_failure="hung")),
+        ("fails-now-and-then", W),
+    ),
     (
         variables.launcher_variables_agree,
         healthy(env={**MASTER, "WORLD_SIZE": "two", "RANK": "1"}),

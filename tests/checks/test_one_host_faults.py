@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.lab.doctor import examine, run, start
+from tests.lab.doctor import examine, run, sabotage, start
 from tests.lab.jobs import TORCHRUN, TRAIN, after_pasting, assert_trained, printed_launcher_arguments
 
 pytestmark = pytest.mark.lab
@@ -160,3 +160,17 @@ def test_an_unresolvable_host_name_is_no_error_without_torchrun(host):
     host.rename("lonely")
     examined = examine(within=host.enter)
     assert (examined.exit_code, examined.codes, examined.errors) == (0, ["hostname-unresolvable"], [])
+
+
+def test_a_slow_machine_is_not_convicted_by_the_short_deadline(network, host):
+    """A c10d store can be shared, so the busy port does no harm; only the delay makes it look as if it did."""
+    serve = (
+        "import sys, torch.distributed as dist; store = dist.TCPStore('localhost', 29400, is_master=True)\n"
+        "print(flush=True); sys.stdin.read()"
+    )
+    store = start([*host.enter, sys.executable, "-c", serve], stdin=-1)
+    network.callback(store.communicate)
+    store.stdout.readline()
+    slow = sabotage({"does": "sleep", "at": "init_process_group", "seconds": 5})
+    examined = examine("--rdzv-backend=c10d", "--rdzv-endpoint=localhost", within=host.enter, env=slow)
+    assert (examined.exit_code, examined.errors) == (0, [])

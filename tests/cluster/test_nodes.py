@@ -228,3 +228,41 @@ def test_under_torchrun_the_report_gets_out_although_only_the_master_port_is_ope
     first, second = map(finish, started)
     assert (first.exit_code, second.exit_code, first.errors) == (1, 1, ["peer-ports-blocked"])
     assert "Not ready: 1 error" in second.err
+
+
+def test_a_node_whose_own_trial_hangs_still_answers_the_roll_call(network):
+    hangs = sabotage({"does": "hang"})
+    started = [
+        launch(network.add(), rank, 2, "--timeout=10", "--budget=0", env=env, join_timeout=SHORT)
+        for rank, env in enumerate([{}, hangs])
+    ]
+    runs = [finish(process) for process in started]
+    assert_all_name(runs, "rank-hung", [1])
+    assert runs[0].errors == ["rank-hung"]
+
+
+def test_waiting_for_a_node_that_imports_slowly_is_no_hang(network):
+    slow = sabotage({"does": "sleep", "at": "import", "seconds": 18, "if": {"LOCAL_RANK": "0"}})
+    started = [launch(network.add(), rank, 2, "--rdzv-backend=static", env=env) for rank, env in enumerate([{}, slow])]
+    assert [(run.exit_code, run.codes) for run in map(finish, started)] == [(0, [])] * 2
+
+
+def test_fix_gives_each_node_its_own_change_under_c10d(network):
+    hosts = [network.add(), network.add(interface="enp5s0")]
+    for host in hosts:
+        host.resolve(**{host.name: "127.0.1.1"})
+    job = [*TORCHRUN, "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=10.77.0.1", TRAIN, "gloo"]
+    started = [start([*host.enter, *DOCTOR, "run", "--fix", "--backend=gloo", "--", *job]) for host in hosts]
+    assert_trained(*map(finish, started))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env"),
+    [
+        (["--nnodes=1:4", "--rdzv-backend=c10d", "--rdzv-endpoint=host5"], {}),
+        ([], {"MASTER_ADDR": "host5", "MASTER_PORT": 29500, "NODE_RANK": 1, "WORLD_SIZE": 2}),
+    ],
+)
+def test_a_worker_of_an_elastic_or_lightning_job_is_not_taken_for_node_0(host, arguments, env):
+    run = finish(start([*host.enter, *DOCTOR, "--json", *arguments], env))
+    assert (run.exit_code, run.codes, "other machines" in run.report["untested"]) == (0, [], True)

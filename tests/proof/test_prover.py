@@ -69,7 +69,9 @@ def test_a_remedy_gets_no_credit_for_the_one_that_it_was_tried_with():
 
 
 def test_a_warning_about_another_launcher_lapses_if_that_launcher_passes():
-    warning = Finding("w", "warning", "", remedies=(Remedy("", change=setting("w"), when=Change(launcher="torchrun")),))
+    warning = Finding(
+        "w", "warning", "", stage="store", remedies=(Remedy("", change=setting("w"), when=Change(launcher="torchrun")),)
+    )
     assert prove([], [warning])[0]["w"].severity == "info"
 
 

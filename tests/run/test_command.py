@@ -28,7 +28,7 @@ def read(tmp_path):
         ("torchrun --standalone --nproc_per_node=gpu -m pkg.train", ("torchrun", "standalone", None, 1, None, None)),
         (
             "torchrun -r 3 --nnodes 2:4 --rdzv_backend c10d --rdzv-endpoint [::1]:5 t.py",
-            ("torchrun", "c10d", 1, 2, "::1", 5),
+            ("torchrun", "c10d", 1, 4, "::1", 5),
         ),
         ("torchrun --rdzv-backend=c10d --rdzv-endpoint=head t.py", ("torchrun", "c10d", 1, 1, "head", 29400)),
         (
@@ -56,6 +56,16 @@ def test_variables_and_config_files_count_too(read, tmp_path):
     config.write_text("distributed_type: MULTI_GPU\r\nnum_processes: 4\r\nmain_process_port: 29911\r\n", "utf-8-sig")
     job = read(f"accelerate launch --config_file {config} t.py").job
     assert (job.launcher, job.nproc_per_node, job.master_port) == ("accelerate", 4, 29911)
+
+
+def test_the_gpus_that_a_launcher_chooses_and_the_nodes_that_it_starts_itself(read):
+    included = read("deepspeed --include localhost:2,3 t.py")
+    assert (included.gpus, included.job.nproc_per_node) == ("2,3", 2)
+    assert read("accelerate launch --gpu_ids 1,2 t.py").gpus == "1,2"
+    assert read("accelerate launch --gpu_ids all t.py").gpus is None
+    for line in ("deepspeed --hostfile hosts t.py", "torchrun --nnodes 1:4 --rdzv-backend c10d --rdzv-endpoint a t.py"):
+        job = complete(read(line).job, {})
+        assert (job.nnodes > 1, job.place) == (True, None)
 
 
 def test_the_interpreter_is_the_launchers_own(read, tmp_path):

@@ -185,6 +185,7 @@ except ddpdoctor.PreflightError as error:
         ("'nccl', passive=True", {}, "raised This PyTorch build has no NCCL (nccl-not-built)"),
         ("'nccl', passive=True, raise_on_error=False", {}, "not-ready nccl None () False"),
         ("'nccl'", {"DDPDOCTOR_SKIP": "1"}, "incomplete nccl None () False"),
+        ("'nccl'", {"LOCAL_RANK": "1", "NODE_RANK": "0"}, "incomplete nccl None () False"),
     ],
 )
 def test_passive_and_skipped_import_no_torch_and_claim_no_proof(arguments, env, printed, cpu_build):
@@ -219,3 +220,31 @@ def test_importing_the_package_loads_nothing():
         [sys.executable, "-c", "import sys, ddpdoctor; print([m for m in sys.modules if m.startswith('ddpdoctor')])"]
     )
     assert done.out == "['ddpdoctor']\n"
+
+
+@pytest.mark.lab
+def test_under_torchrun_tcp_works_on_the_launchers_port_and_no_other(script):
+    path = script("""
+        url = "tcp://127.0.0.1:{}"
+        elsewhere = ddpdoctor.preflight(init_method=url.format(sys.argv[1]), raise_on_error=False)
+        say(elsewhere.findings[0].code, elsewhere.findings[0].remedies[0].proof)
+        report = ddpdoctor.preflight(init_method=url.format(os.environ["MASTER_PORT"]))
+        use(report, rank=int(os.environ["RANK"]), world_size=2)
+    """)
+    port = free_port()
+    done = run([*TORCHRUN, "--nproc-per-node=2", f"--master-port={port}", path, free_port()])
+    assert sorted(done.out.splitlines()) == ["store-not-served passed"] * 2 + [f"sum 2 tcp://127.0.0.1:{port}"] * 2
+
+
+@pytest.mark.lab
+def test_an_init_method_that_was_named_is_tried_and_comes_back(script, host):
+    path = script("""
+        def worker(rank):
+            report = ddpdoctor.preflight("gloo", "tcp://host0:23456", rank=rank, world_size=2, local_rank=rank)
+            assert report.trials[-1].init_method == "tcp://host0:23456"
+            use(report, rank=rank, world_size=2)
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(worker, nprocs=2)
+    """)
+    done = run([*host.enter, sys.executable, path])
+    assert done.out == "sum 2 tcp://host0:23456\n" * 2, done.err
