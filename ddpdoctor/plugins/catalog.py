@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import pkgutil
 from types import ModuleType
@@ -26,14 +25,9 @@ class Catalog:
 
     @classmethod
     def installed(cls) -> Catalog:
-        catalog, was_collecting = cls(), gc.isenabled()
-        gc.disable()  # Loading makes no garbage, and in a script that has imported torch a collection is slow.
-        try:
-            for entry in _entry_points():
-                catalog._load(entry.name, entry.load)
-        finally:
-            if was_collecting:
-                gc.enable()
+        catalog = cls()
+        for entry in _entry_points():
+            catalog._load(entry.name, entry.load)
         return catalog
 
     def add(self, candidates: Iterable[object]) -> None:

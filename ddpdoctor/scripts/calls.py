@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING, Callable, Iterable
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator
 
 from ddpdoctor.cluster.place import as_rank, is_lightnings_child
 from ddpdoctor.errors import PreflightError, UsageError
@@ -87,16 +89,29 @@ def preflight(
         return change == chosen
 
     options = Options(timeout, join_timeout, passive=passive, import_torch=not passive, ignore=_names(ignore))
-    report = conduct(
-        job,
-        replace(options, prefer=is_free_to_choose),
-        deliver=lambda report, role: _show(report, role, path_for_node(path, role, job.node_rank)),
-        settle=lambda report: _settled(report, job, is_free_to_choose),
-    )
+    with _without_garbage_collection():
+        report = conduct(
+            job,
+            replace(options, prefer=is_free_to_choose),
+            deliver=lambda report, role: _show(report, role, path_for_node(path, role, job.node_rank)),
+            settle=lambda report: _settled(report, job, is_free_to_choose),
+        )
     reimport.keep_for_children(report)
     if report.verdict == "not-ready" and raise_on_error:
         raise PreflightError(report)
     return report
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Loading the checks would set off a full collection, which with torch imported takes a tenth of a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _job_of(job: Job, rank: int | None, world_size: int | None, local_rank: int | None) -> Job:

@@ -51,10 +51,10 @@ def test_in_a_plain_script_it_prints_one_line_and_leaves_the_caller_alone(script
         [
             sys.executable,
             script("""
-            import random, signal, threading
+            import gc, random, signal, threading
             def state():
                 handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)]
-                rng = random.getstate(), torch.get_rng_state().tolist()
+                rng = random.getstate(), torch.get_rng_state().tolist(), gc.isenabled()
                 return dict(os.environ), handlers, rng, torch.cuda.is_initialized(), os.listdir("/proc/self/fd")
             before = state()
             report = ddpdoctor.preflight(report_path=sys.argv[1])
