@@ -79,7 +79,13 @@ class Prover:
         # While the job itself can't be made to work, a variant of it would fail whatever the remedy is worth.
         if ground + change == ground or (remedy.when and self.working is None) or self._trial(ground).passed:
             return remedy
-        whole = next(self._completions(ground, change, {finding.code}, remedy.guess), None)
+        known = self.working.change if self.working and not remedy.when else None
+        is_part_of_what_works = known is not None and known + change == known
+        whole = (
+            known
+            if is_part_of_what_works
+            else next(self._completions(ground, change, {finding.code}, remedy.guess), None)
+        )
         if whole is None:
             before, after = self._trial(ground), self._trial(ground + change)
             if stage_order(after.failed_stage) > stage_order(before.failed_stage) and not remedy.guess:
