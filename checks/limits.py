@@ -42,7 +42,7 @@ class Limits(Section, id="limits", title="Limits", order=50):
             self.cgroup_memory is not None and f"{size(self.cgroup_memory)} of memory",
             self.cgroup_cpus is not None and f"{self.cgroup_cpus:g} CPUs",
         ]
-        return ", ".join(part for part in parts if part) or "none that matter"
+        return ", ".join(part for part in parts if part) or "none to check on this system"
 
 
 @probe(Limits)

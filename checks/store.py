@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Iterator
 
 from ddpdoctor import (
@@ -68,6 +68,8 @@ def _meet_in_a_file(case: Case) -> Iterator[Remedy]:
         change=Change(init_method=file_store(case), backend="gloo" if only_gloo else None),
         steps=offer_to_fix(case),
     )
+    # Only 1.7 has this fault, and the Python of such a log could not take a current wheel.
+    case = replace(case, packages={**case.packages, "torch": case.packages.get("torch") or "1.7.1"})
     yield upgrade_torch(
         case, "upgrade to torch 1.8 or newer, which has env:// and tcp:// on Windows too.", at_least="1.8"
     )

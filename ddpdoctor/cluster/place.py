@@ -123,7 +123,7 @@ def _slurm(job: Job, variables: Variables) -> Job | None:
 def _lightning(job: Job, variables: Variables) -> Job | None:
     """It is told its node's rank, but not the number of nodes, and starts that node's other ranks itself."""
     numbers = _numbers(variables, "NODE_RANK")
-    if numbers is None or "RANK" in variables:
+    if numbers is None or "RANK" in variables or job.master_addr is None:
         return None
     return replace(job, nnodes=max(2, numbers[0] + 1), node_rank=numbers[0], others_take_part=False)
 

@@ -39,7 +39,7 @@ def picture(report):
     console.print(Text.from_ansi(f"> ddpdoctor --backend nccl\n{shown.out}"))
     svg = console.export_svg(title="ddpdoctor", unique_id="report")
     fonts = slice(svg.index("@font-face"), svg.index(".report-matrix"))
-    return svg[: fonts.start] + svg[fonts.stop :]
+    return (svg[: fonts.start] + svg[fonts.stop :]).replace("<svg ", '<svg xml:space="preserve" ', 1)
 
 
 def main():
