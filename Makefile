@@ -38,7 +38,7 @@ test-lab: .venv/tools lab-tools
 
 test-matrix: .venv/tools lab-tools
 	$(BIN)/python -m tests.lab.pythons $(LAB_PYTHONS) $(MATRIX_PYTHONS)
-	$(PYTEST) -m matrix $(ARGS)
+	$(PYTEST) -n 3 -m matrix $(ARGS)
 
 lab-tools:
 	@command -v micromamba >/dev/null || { echo "The lab needs micromamba: https://mamba.readthedocs.io"; exit 1; }

@@ -10,6 +10,7 @@ from ddpdoctor.advice.launchers import launcher_name, launcher_words, spell_flag
 from ddpdoctor.model.job import NO_LAUNCHER
 from ddpdoctor.model.problem import Case, Finding
 from ddpdoctor.model.remedy import Change, Remedy, Step
+from ddpdoctor.model.report import CheckResult
 from ddpdoctor.model.words import numbered
 
 
@@ -20,6 +21,25 @@ def advise(finding: Finding, case: Case) -> Finding:
     offered = finding.problem.remedies
     remedies = offered(case) if callable(offered) else offered
     return replace(finding, remedies=tuple(_spelled_out(remedy, case) for remedy in remedies))
+
+
+def advise_safely(finding: Finding, case: Case, checks: list[CheckResult]) -> Finding:
+    """Remedies that crash cost the advice, not the finding, and are added to `checks`."""
+    try:
+        return advise(finding, case)
+    except Exception as error:
+        checks.append(CheckResult(f"remedies.{finding.code}", "crashed", f"{type(error).__name__}: {error}"))
+        return finding
+
+
+def best_remedies_first(finding: Finding) -> Finding:
+    """Remedies that were tried in vain go last, and guesses that were never tried go."""
+
+    def in_vain(remedy: Remedy) -> tuple[bool, bool]:
+        return remedy.proof == "failed", remedy.proof == "not-tried" and bool(remedy.proof_detail)
+
+    shown = [remedy for remedy in finding.remedies if remedy.proof != "not-tried" or not remedy.guess]
+    return replace(finding, remedies=tuple(sorted(shown, key=in_vain)))
 
 
 def _spelled_out(remedy: Remedy, case: Case) -> Remedy:

@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Iterator, Sequence
 
-from ddpdoctor.advice.steps import advise
+from ddpdoctor.advice.steps import advise_safely, best_remedies_first
 from ddpdoctor.examine.context import Context
 from ddpdoctor.examine.schedule import Schedule, Task, Waiting, is_named
 from ddpdoctor.examine.weigh import overruled, root_causes
@@ -18,7 +18,7 @@ from ddpdoctor.model.problem import Case, Finding
 from ddpdoctor.model.report import SCHEMA_VERSION, CheckResult, Configuration, Report, Status, Subject, Tool, verdict_of
 from ddpdoctor.model.trial import Trial
 from ddpdoctor.plugins.steps import Check, Probe, Scope
-from ddpdoctor.proof.prover import Prover, best_remedies_first
+from ddpdoctor.proof.prover import Prover
 from ddpdoctor.trial.runner import NotTried, TrialRunner
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Round:
         self._known = known
         self._earlier_trials = len(runner.history)
         self._prover: Prover | None = None
-        self._advice_failures: dict[str, CheckResult] = {}
+        self._advice_failures: list[CheckResult] = []
         self._finished = False
 
         def run_probe(probe: Probe, facts: Facts, waiting: Waiting) -> Section:
@@ -128,7 +128,7 @@ class Round:
             for probe_id, task in list(self._schedule.probe_tasks.items())
             if task.status == "crashed"
         ]
-        return [*probes, *map(self._check_result, sorted(self._schedule.checks)), *self._advice_failures.values()]
+        return [*probes, *map(self._check_result, sorted(self._schedule.checks)), *dict.fromkeys(self._advice_failures)]
 
     def _subjects(self, checks: Sequence[CheckResult]) -> Iterator[Subject]:
         done = {section.section_id: section for section in self.sections()}
@@ -168,12 +168,7 @@ class Round:
         return [self._advised(finding) for finding in found if finding.severity == "error"]
 
     def _advised(self, finding: Finding) -> Finding:
-        try:
-            return advise(finding, self.case)
-        except Exception as error:
-            failure = CheckResult(f"remedies.{finding.code}", "crashed", f"{type(error).__name__}: {error}")
-            self._advice_failures[failure.id] = failure
-            return finding
+        return advise_safely(finding, self.case, self._advice_failures)
 
     def _check_result(self, check_id: str) -> CheckResult:
         task = self._schedule.check_tasks.get(check_id)

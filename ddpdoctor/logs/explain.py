@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, BinaryIO, Iterable, Iterator, Sequence
 
-from ddpdoctor.advice.steps import advise
+from ddpdoctor.advice.steps import advise_safely, best_remedies_first
 from ddpdoctor.errors import UsageError
 from ddpdoctor.logs.blocks import NotText
 from ddpdoctor.logs.clues import Clue, Knowledge, Reading
@@ -43,7 +42,7 @@ def explain_logs(
             codes = {finding.code for finding in findings}
             findings[1:1] = [finding for finding in foresight.findings(shown) if finding.code not in codes]
     checks += catalog.failures
-    advised = tuple(advised_safely(finding, shown, checks) for finding in findings)
+    advised = tuple(best_remedies_first(advise_safely(finding, shown, checks)) for finding in findings)
     if diagnosis.failed and diagnosis.cause is None:
         verdict = verdict_of((), complete=False)
     else:
@@ -65,16 +64,6 @@ def explain_logs(
         ),
         facts={"log": {**writer.facts(), **_facts_of(shown)}, "job": to_plain(shown.job)},
     )
-
-
-def advised_safely(finding: Finding, case: Case, checks: list[CheckResult]) -> Finding:
-    """Remedies that crash cost the advice, not the finding, and are added to `checks`."""
-    try:
-        advised = advise(finding, case)
-    except Exception as error:
-        checks.append(CheckResult(f"remedies.{finding.code}", "crashed", f"{type(error).__name__}: {error}"))
-        return finding
-    return replace(advised, remedies=tuple(remedy for remedy in advised.remedies if not remedy.guess))
 
 
 def _read_all(

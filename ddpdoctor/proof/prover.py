@@ -148,13 +148,3 @@ class Prover:
             trial = self._run(plan)
             self._trials.append(trial)
         return trial
-
-
-def best_remedies_first(finding: Finding) -> Finding:
-    """Remedies that were tried in vain go last, and guesses that were never tried go."""
-
-    def in_vain(remedy: Remedy) -> tuple[bool, bool]:
-        return remedy.proof == "failed", remedy.proof == "not-tried" and bool(remedy.proof_detail)
-
-    shown = [remedy for remedy in finding.remedies if remedy.proof != "not-tried" or not remedy.guess]
-    return replace(finding, remedies=tuple(sorted(shown, key=in_vain)))

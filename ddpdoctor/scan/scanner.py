@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import replace
 from typing import Any, Iterator, Mapping, Sequence
 
-from ddpdoctor.logs.explain import advised_safely
+from ddpdoctor.advice.steps import advise_safely, best_remedies_first
 from ddpdoctor.model.facts import Table, Unavailable
 from ddpdoctor.model.problem import SEVERITIES, Case, Finding
 from ddpdoctor.model.remedy import Remedy, Step
@@ -94,7 +94,9 @@ def _finding(edits: Sequence[Edit], case: Case, checks: list[CheckResult]) -> Fi
         f"{source.name}:{place.line}: {source.lines[place.line - 1].strip()[:LONGEST_LINE]}"
         for source, place, *_ in edits
     )
-    finding = advised_safely(first.problem.finding(first.severity, reasons, *evidence, scanned=True), case, checks)
+    finding = best_remedies_first(
+        advise_safely(first.problem.finding(first.severity, reasons, *evidence, scanned=True), case, checks)
+    )
     places = "this place" if len(edits) == 1 else f"these {len(edits)} places"
     return replace(finding, remedies=(Remedy(f"change {places}.", steps=tuple(_steps(edits))), *finding.remedies))
 

@@ -72,9 +72,8 @@ def preflight(
     """
     _reject_nonsense(timeout=timeout, join_timeout=join_timeout, world_size=world_size)
     job = _job_of(Job(sys.executable, os.path.abspath(sys.path[0]), backend, init_method), rank, world_size, local_rank)
-    if os.environ.get("DDPDOCTOR_SKIP", "").strip("\"' \r\n").lower() in ("1", "true", "yes") or is_lightnings_child(
-        os.environ
-    ):
+    is_turned_off = os.environ.get("DDPDOCTOR_SKIP", "").strip("\"' \r\n").lower() in ("1", "true", "yes")
+    if is_turned_off or is_lightnings_child(os.environ):
         return _unexamined(job, init_method)
     if reimport.is_under_way():
         return reimport.parents_report() or _unexamined(job, init_method)

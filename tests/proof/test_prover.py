@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpdoctor import Change, Finding, Plan, Rank, Remedy, Trial
-from ddpdoctor.proof.prover import MOST_TRIALS, Prover, best_remedies_first
+from ddpdoctor.advice.steps import best_remedies_first
+from ddpdoctor.proof.prover import MOST_TRIALS, Prover
 
 
 def setting(*names):
