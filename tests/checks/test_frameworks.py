@@ -56,11 +56,12 @@ PROGRAMS = {
     "from accelerate": ("from accelerate import Accelerator", ""),
     "env_cfg": (
         "",
-        "from mmengine.runner import Runner; import torch; "
+        "from mmengine.runner import Runner; import torch; Runner.wrap_model = lambda self, settings, model: model; "
         "Runner(torch.nn.Linear(1, 1), '.', launcher='pytorch', env_cfg=env_cfg)",
     ),
 }
-# Without a GPU mmengine would not reach the switch at all, so the call that selects one is taken out.
+# Without a GPU mmengine would not reach the switch at all, so the call that selects one is taken out,
+# as is, above, the wrapper that would put its model there.
 NO_DEVICE = "import torch; torch.cuda.set_device = lambda *_: None"
 ONE_RANK = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1"}
 REPORT_BACKEND = "import torch.distributed as dist; print('backend', dist.get_backend())"
