@@ -11,11 +11,11 @@ from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Match
 from ddpdoctor.model.trial import Call, Plan, Trial
 from ddpdoctor.process.worker import Outcome
-from ddpdoctor.trial.runner import TrialRunner
 
 if TYPE_CHECKING:
     from ddpdoctor.cluster.view import Cluster
     from ddpdoctor.model.nodes import Dial
+    from ddpdoctor.trial.runner import TrialRunner
 
 
 @dataclass(frozen=True)
