@@ -160,11 +160,16 @@ def _nearest(jobs: list[RunningJob]) -> list[RunningJob]:
     return [job for job, _ in firsts]
 
 
+def own_addresses() -> set[str]:
+    """The addresses of this machine's interfaces."""
+    return {entry.address.partition("%")[0] for entries in psutil.net_if_addrs().values() for entry in entries}
+
+
 def _with_its_other_nodes(job: RunningJob) -> RunningJob:
     """Find out from its connections whether a job whose ranks were told nothing has other nodes, and which is first."""
     if all(slot.rank is not None and slot.world_size for _, slot in job.ranks) or job.is_only_a_launcher:
         return job
-    own = {address.address.partition("%")[0] for each in psutil.net_if_addrs().values() for address in each}
+    own = own_addresses()
     is_dialled, dialled = False, []
     for each, _ in job.ranks:
         connections = connections_of(each.pid)

@@ -14,7 +14,7 @@ import psutil
 from ddpdoctor.hangs.gpus import gpus_by_pid
 from ddpdoctor.hangs.ras import RasCounts, ask_ras, ras_address
 from ddpdoctor.model.errors import UsageError
-from ddpdoctor.model.ranks import RankProcess, RankState, RankStates, SeenRank, UnreadBecause, by_state
+from ddpdoctor.model.ranks import GroupProgress, RankProcess, RankState, RankStates, SeenRank, UnreadBecause, by_state
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.ranks import py_spy
 from ddpdoctor.ranks.job_track import JobTrack
@@ -33,7 +33,10 @@ class OutsideWatch:
 
     def __init__(self, job: RunningJob, seconds: float, catalog: Catalog) -> None:
         self._job, self._seconds, self._catalog = job, seconds, catalog
+        self._ras_counts: dict[int, tuple[GroupProgress, ...]] = {}
+        """The last counts that RAS gave for each process. A change in them is progress."""
         self._ras: RasCounts | None = None
+        """Its last answer, unless the one before said otherwise: in a healthy job, counts often differ for a moment."""
         self._is_over = threading.Event()
 
     def run(self) -> RankStates:
@@ -60,7 +63,7 @@ class OutsideWatch:
         pause = min(MAX_PAUSE_SECONDS, max(MIN_PAUSE_SECONDS, self._seconds / LOOKS))
 
         def look_at(rank: RankTrack) -> None:
-            rank.look(py_spy.dump, track.ranks, self._ras.by_pid.get(rank.process.pid) if self._ras else None)
+            rank.look(py_spy.dump, track.ranks, self._ras_counts.get(rank.process.pid))
 
         while not track.has_ended:
             began = time.monotonic()
@@ -74,16 +77,18 @@ class OutsideWatch:
 
     def _follow_ras(self) -> None:
         ranks = {who.pid: who.rank for who in self._job.processes() if who.pid}
-        address = None
+        address, previous = None, None
         while not self._is_over.is_set():
             # NCCL starts to listen at the job's first collective.
             address = address or ras_address(ranks, self._job.ranks[0][0].variables)
-            if address:
-                self._ras = ask_ras(address, ranks, self._job.world_size) or self._ras
+            if address and (answer := ask_ras(address, ranks, self._job.world_size)):
+                self._ras_counts.update(answer.by_pid)
+                self._ras = answer if previous in (None, answer) else None
+                previous = answer
             self._is_over.wait(min(RAS_PAUSE_SECONDS, self._seconds / 4))
 
     def _with_ras(self, states: RankStates) -> RankStates:
-        """Add the counts of the ranks here, and a record for each rank elsewhere if the counts differ."""
+        """Add the counts of the ranks here, and a record for each rank elsewhere if the counts differ or lack one."""
         if self._ras is None:
             return states
         here, elsewhere = self._ras.by_pid, self._ras.by_rank
@@ -91,10 +96,12 @@ class OutsideWatch:
             SeenRank(who, replace(state, groups=here.get(who.pid or 0, ()), on_gpu=True))
             for who, state in states.each()
         ]
-        if any(group.waits_in for groups in (*here.values(), *elsewhere.values()) for group in groups):
+        counts_differ = any(group.waits_in for groups in (*here.values(), *elsewhere.values()) for group in groups)
+        if counts_differ or self._ras.is_incomplete:
             seen += [
                 SeenRank(RankProcess(rank), RankState(groups=each, on_gpu=True)) for rank, each in elsewhere.items()
             ]
+        seen += [SeenRank(RankProcess(rank), RankState("gone")) for rank in sorted(self._ras.dead)]
         return replace(states, states=by_state(seen))
 
     def _why_unread(self) -> UnreadBecause:

@@ -11,6 +11,7 @@ from tests.lab.doctor import LAB
 from tests.lab.hangs import Job, verdict
 
 RANKS = {100: 0, 101: 1}
+HERE, ELSEWHERE = "127.0.0.1", "192.0.2.7"
 TEXT = """OK
 ERROR: Unknown command SET FORMAT json
 Warnings
@@ -19,17 +20,21 @@ Warnings
 #0-0 (27a079b828ff1a75) MISMATCH
   Communicator ranks have different AllReduce operation counts
   3 ranks have launched up to operation 6650
-  Rank 1 has launched up to operation 6649 -- GPU 1 managed by process 101 on node 10.0.0.1
+  Rank 1 has launched up to operation 6649 -- GPU 1 managed by process 101 on node 127.0.0.1
 
 """
 
 
-def answer(*counts, pids=(100, 101, 100, 7)):
-    ranks = [
-        {"rank": rank, "host": f"10.0.0.{1 + rank // 2}", "pid": pid, "collective_counts": own}
-        for rank, (pid, own) in enumerate(zip(pids, counts))
-    ]
-    return "OK\nOK\n" + json.dumps({"communicators": [{"hash": "0x27", "size": 4, "ranks": ranks}]}, indent=2)
+def answer(*counts, pids=(100, 101, 100, 7), missing=None):
+    """An answer about two nodes of two ranks. The ranks without counts are missing, with the status `missing`."""
+    processes = [{"rank": rank, "host": HERE if rank < 2 else ELSEWHERE, "pid": pid} for rank, pid in enumerate(pids)]
+    communicator = {
+        "hash": "0x27",
+        "size": 4,
+        "ranks": [{**process, "collective_counts": own} for process, own in zip(processes, counts)],
+        "missing_ranks": [{**process, "status": missing} for process in processes[len(counts) :]],
+    }
+    return "OK\nOK\n" + json.dumps({"communicators": [communicator]}, indent=2)
 
 
 def progress(groups):
@@ -61,15 +66,63 @@ def test_another_jobs_answer_or_a_broken_one_counts_for_nothing(text):
     assert read_answer(text, RANKS, 4) is None
 
 
-@pytest.mark.lab
+def test_json_is_read_where_two_nodes_have_all_the_same_pids():
+    counts = [{"AllReduce": number} for number in (8, 8, 7, 8)]
+    found = read_answer(answer(*counts, pids=(100, 101, 100, 101)), RANKS, 4)
+    assert progress(found.by_rank) == {2: [(7, None)], 3: [(8, 8, "all_reduce")]}
+
+
+def test_text_that_names_the_same_pid_on_another_node_is_not_about_the_rank_here():
+    assert read_answer(TEXT.replace(HERE, ELSEWHERE), RANKS, 4).by_pid == {}
+
+
+def test_text_about_a_subgroup_gives_no_count_to_a_rank_that_may_be_outside_it():
+    ahead_in_a_subgroup = TEXT.replace("6649", "6651")
+    assert read_answer(ahead_in_a_subgroup, RANKS, 8).by_pid[100] == ()
+
+
 @pytest.mark.parametrize(
-    ("counts", "expected"), [("still", (1, ["rank-stuck"])), ("rising", (0, [])), ("late", (0, []))]
+    ("answering", "unresponsive", "considered_dead", "dead"),
+    [(3, True, True, {3}), (2, True, True, {2, 3}), (3, True, False, set()), (3, False, False, set())],
 )
-def test_attach_asks_the_job_and_goes_by_whether_the_counts_move(tmp_path, counts, expected):
-    script, env = LAB / "scripts/serves_ras.py", {"NCCL_RAS_ADDR": f"localhost:{free_port()}", "WORLD_SIZE": 2}
-    with Job(
-        ["sh", "-c", f"for r in 0 1; do RANK=$r {sys.executable} {script} {counts} & done; wait"], tmp_path, env
-    ) as job:
-        run = job.ready(2).attach(seconds=10 if counts == "late" else 3)
-        assert (run.exit_code, run.codes) == expected, run.out
-        assert counts != "still" or verdict(run)[1] == [1]
+def test_a_rank_is_dead_once_ras_considers_it_so(answering, unresponsive, considered_dead, dead):
+    status = {"unresponsive": unresponsive, "considered_dead": considered_dead}
+    assert read_answer(answer(*[{"AllReduce": 8}] * answering, missing=status), RANKS, 4).dead == dead
+
+
+def test_no_rank_is_dead_if_this_node_may_be_the_one_that_is_cut_off():
+    status = {"unresponsive": True, "considered_dead": True}
+    assert read_answer(answer({"AllReduce": 8}, missing=status), {100: 0}, 4).dead == set()
+
+
+def attach(folder, scenario, world_size=2, seconds=3):
+    variables = {"NCCL_RAS_ADDR": f"localhost:{free_port()}", "WORLD_SIZE": world_size}
+    ranks = f"for r in 0 1; do RANK=$r {sys.executable} {LAB / 'scripts/serves_ras.py'} {scenario} & done; wait"
+    with Job(["sh", "-c", ranks], folder, variables) as job:
+        return job.ready(2).attach(seconds=seconds)
+
+
+@pytest.mark.lab
+def test_attach_names_the_rank_whose_count_stays_behind(tmp_path):
+    run = attach(tmp_path, "still")
+    assert verdict(run)[:2] == ("rank-stuck", [1])
+    assert run.exit_code == 1
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize(("scenario", "seconds"), [("rising", 3), ("late", 10)])
+def test_attach_takes_counts_that_rise_for_progress(tmp_path, scenario, seconds):
+    run = attach(tmp_path, scenario, seconds=seconds)
+    assert run.codes == [], run.out
+    assert run.exit_code == 0
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("scenario", ["behind-once", "behind-in-turns"])
+def test_attach_blames_no_rank_for_counts_that_differ_in_passing(tmp_path, scenario):
+    assert verdict(attach(tmp_path, scenario))[:2] == ("no-progress-seen", [])
+
+
+@pytest.mark.lab
+def test_attach_names_a_dead_rank_of_another_node(tmp_path):
+    assert verdict(attach(tmp_path, "dead-peer", world_size=3))[:2] == ("rank-exited", [2])
