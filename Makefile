@@ -84,5 +84,5 @@ reference: .venv/tools
 	@touch $@
 
 .venv/tools: .venv/doctor .venv/torch
-	$(INSTALL) --editable ".[test,lint]"
+	$(INSTALL) --editable ".[fast,test,lint]"
 	@touch $@

@@ -1,6 +1,6 @@
 """Will distributed PyTorch start here, and if not, what exactly do I change?"""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

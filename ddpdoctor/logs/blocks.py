@@ -10,7 +10,7 @@ from typing import BinaryIO, Iterable, Iterator, NamedTuple
 from ddpdoctor.logs.json_logs import without_json
 from ddpdoctor.logs.unread import Unread
 from ddpdoctor.model.errors import UsageError
-from ddpdoctor.util.archives import DamagedArchive, archive_of, unpacked
+from ddpdoctor.util.archives import DamagedArchive, MissingDecompressor, archive_of, unpacked
 from ddpdoctor.util.text import SAMPLE_BYTES, encoding_of
 
 READ_BYTES = 1 << 18
@@ -97,6 +97,8 @@ class BlockReader:
                 yield data
         except DamagedArchive:
             self.is_cut_short = True
+        except MissingDecompressor as error:
+            raise NotText(Unread(self.name, str(error), may_be_a_log=True)) from error
         if self.is_cut_short and not unpacked_any:
             raise NotText(Unread(self.name, "a damaged archive", may_be_a_log=True))
 

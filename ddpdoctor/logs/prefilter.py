@@ -137,7 +137,7 @@ def _finder_of(needles: Sequence[bytes]) -> Callable[[bytes], object]:
         return lambda text: True
     try:
         from ahocorasick_rs import BytesAhoCorasick, Implementation
-    except ImportError:  # It has no wheel for this Python.
+    except ImportError:  # It comes with the extra `fast`.
         return lambda text: any(needle in text for needle in needles)
     return BytesAhoCorasick(needles, implementation=Implementation.DFA).find_matches_as_indexes
 

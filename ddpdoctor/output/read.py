@@ -12,7 +12,7 @@ from typing import Any
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.report import SCHEMA_VERSION, Report
 from ddpdoctor.model.serialize import ShapeError, from_json
-from ddpdoctor.util.archives import DamagedArchive, archive_of, unpacked
+from ddpdoctor.util.archives import DamagedArchive, MissingDecompressor, archive_of, unpacked
 from ddpdoctor.util.streams import open_chunks
 from ddpdoctor.util.text import decode
 
@@ -45,6 +45,8 @@ def read_report(path: str) -> tuple[Report, dict[str, Any]]:
             data = open_chunks(unpacked(archive, [data])).read(MAX_BYTES + 1)
         except DamagedArchive as error:
             raise UsageError(f"{name} is an archive that is cut short or damaged") from error
+        except MissingDecompressor as error:
+            raise UsageError(f"{name} is {error}") from error
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name} is larger than the {MAX_BYTES >> 20} MiB that a report may be")
     return report_in(decode(data), name)

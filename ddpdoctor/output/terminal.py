@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
+import shutil
 import textwrap
 from typing import IO, Iterable, Sequence
-
-from rich.console import Console
-from rich.text import Text
 
 from ddpdoctor.model.facts import Table
 from ddpdoctor.model.problem import Finding
@@ -39,11 +37,11 @@ class Page:
     """Writes lines to a stream, in what that stream can encode."""
 
     def __init__(self, stream: IO[str]) -> None:
-        self._console = Console(file=stream, highlight=False, soft_wrap=True, emoji=False, markup=False)
+        self._stream = stream
         self._encoding = getattr(stream, "encoding", None) or "utf-8"
         self._unicode = self._encoding.lower().startswith("utf")
-        self._lines: list[Text] = []
-        self.width = max(40, min(self._console.width, MAX_WIDTH) - 1)
+        self._lines: list[list[tuple[str, str]]] = []
+        self.width = max(40, min(shutil.get_terminal_size().columns, MAX_WIDTH) - 1)
 
     def mark(self, status: str) -> tuple[str, str]:
         """The sign for a status or a severity, and its style."""
@@ -52,7 +50,7 @@ class Page:
 
     def line(self, *parts: tuple[str, str]) -> None:
         """Add one line, made of (text, style) parts."""
-        self._lines.append(Text.assemble(*((self._encodable(printable(text)), style) for text, style in parts)))
+        self._lines.append([(self._encodable(printable(text)), style) for text, style in parts])
 
     def prose(self, text: str, *lead: tuple[str, str], indent: int = 0, style: str = "") -> None:
         """Add wrapped text after the `lead` parts. Later lines start under the first one's text."""
@@ -71,7 +69,14 @@ class Page:
 
     def flush(self) -> None:
         """Write the lines that have been added."""
-        self._console.print(Text("\n").join(self._lines))
+        try:
+            from rich.console import Console
+            from rich.text import Text
+        except ImportError:  # Before Python 3.11 it is not installed with the doctor.
+            print("\n".join("".join(text for text, _ in line) for line in self._lines), file=self._stream, flush=True)
+        else:
+            console = Console(file=self._stream, highlight=False, emoji=False, markup=False)
+            console.print(Text("\n").join(Text.assemble(*line) for line in self._lines), soft_wrap=True)
         self._lines = []
 
     def _encodable(self, text: str) -> str:

@@ -135,7 +135,8 @@ def seconds_asleep(pid: int) -> float | None:
 def connections_of(pid: int) -> list[Any]:
     """A process's TCP sockets, as psutil describes them."""
     with contextlib.suppress(psutil.Error):
-        return list(psutil.Process(pid).net_connections("tcp"))
+        method = "net_connections" if psutil.version_info >= (6,) else "connections"
+        return list(getattr(psutil.Process(pid), method)("tcp"))
     return []
 
 

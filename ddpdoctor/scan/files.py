@@ -135,19 +135,23 @@ def _ignores_in(folder: str, name: str = ".gitignore") -> Iterator[tuple[str, An
         text, _ = _text_of(os.path.join(folder, name))
     except (OSError, ValueError):
         return
-    from pathspec import GitIgnoreSpec
+    from pathspec import PathSpec
 
     valid: list[Any] = []
     for line in text.split("\n"):
         with contextlib.suppress(ValueError, re.error):  # git passes over a pattern that it can't read.
-            valid += GitIgnoreSpec.from_lines([line]).patterns
-    yield os.path.abspath(folder), GitIgnoreSpec(valid)
+            valid += PathSpec.from_lines("gitignore", [line]).patterns
+    yield os.path.abspath(folder), [pattern for pattern in valid if pattern.include is not None]
 
 
 def _is_ignored(path: str, suffix: str, rules: list[tuple[str, Any]]) -> bool:
-    """Whether git ignores the path. The nearest file that has a pattern for it decides."""
-    verdicts = (spec.check_file(os.path.relpath(path, folder) + suffix).include for folder, spec in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    """Whether git ignores the path. The last pattern that matches, in the nearest file that has one, decides."""
+    for folder, patterns in reversed(rules):
+        relative_path = os.path.relpath(path, folder).replace(os.sep, "/") + suffix
+        for pattern in reversed(patterns):
+            if pattern.regex.search(relative_path):
+                return bool(pattern.include)
+    return False
 
 
 def _text_of(path: str) -> tuple[str, str]:

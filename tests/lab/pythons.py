@@ -16,7 +16,7 @@ from pathlib import Path
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ddpdoctor-lab"
 WINE = Path("/usr/lib/wine/wine64")
 WINE_PREFIX = CACHE / "wine"
-DOCTOR_NEEDS = ("charset-normalizer", "rich", "psutil", "distro", "nvidia-ml-py", "packaging", "PyYAML", "pathspec<1")
+DOCTOR_NEEDS = ("charset-normalizer", "rich", "psutil", "distro", "packaging", "PyYAML", "pathspec<1")
 TORCH_2_NEEDS = ("numpy<2", "filelock", "typing-extensions", "sympy", "networkx", "jinja2", "fsspec", "setuptools")
 # pip judges `Requires-Python` by the interpreter that runs it when it resolves for another one.
 LAST_FOR_PYTHON_38 = (

@@ -48,7 +48,7 @@ def in_spawned_workers(lines=README_LINES, start="torch.multiprocessing.spawn(wo
 def doctor_for_another_python(folder):
     """A PYTHONPATH entry with the doctor, and those of its dependencies that the lab's Pythons lack."""
     site = install_doctor(folder / "site")
-    for name in ("distro", "pynvml", "charset_normalizer", "pathspec"):
+    for name in ("distro", "charset_normalizer", "pathspec"):
         origin = Path(find_spec(name).origin)
         source = origin.parent if origin.name == "__init__.py" else origin
         (site / source.name).symlink_to(source)

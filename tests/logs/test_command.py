@@ -56,3 +56,12 @@ def test_markup_in_a_log_comes_out_as_text(format):
     assert "[bold]x[/nope] ```" in out
     assert "\x1b" not in out and "\x07" not in out
     assert format != "markdown" or "````text" in out
+
+
+@pytest.mark.parametrize("command", ["explain", "show"])
+def test_an_archive_that_this_python_cannot_open_gets_one_line(tmp_path, command):
+    (tmp_path / "a.xz").write_bytes(b"\xfd7zXZ\0")
+    without_lzma = "import sys; sys.modules['lzma'] = None; from ddpdoctor.cli.main import main; sys.exit(main())"
+    result = run([sys.executable, "-c", without_lzma, command, "a.xz"], cwd=tmp_path)
+    assert result.exit_code == 2
+    assert "is compressed, and this Python lacks lzma: decompress it first" in result.err

@@ -1,9 +1,14 @@
-"""The whole command, with the real nvidia-ml-py on top of a stand-in for NVML."""
+"""The whole command, on a mock of NVML."""
 
+import ctypes
+import inspect
 import os
+import re
 
+import pynvml
 import pytest
 
+from ddpdoctor_checks.facts import _nvml_child
 from ddpdoctor_checks.facts.nvml import Gpu, Gpus, cards_on_the_bus
 from ddpdoctor_checks.facts.torch_devices import _device
 from tests.lab.doctor import doctor, examine
@@ -165,3 +170,32 @@ def test_the_peer_matrix_is_shown_where_pairs_differ():
 
 def test_nodes_are_compared_by_driver_and_models():
     assert Gpus(cards(2), "560.35.03").comparable() == {"NVIDIA driver": "560.35.03", "GPUs": "2 × A100-SXM4-80GB"}
+
+
+@pytest.mark.parametrize(
+    ("ours", "nvidias"),
+    [
+        (_nvml_child.PciInfo, pynvml.nvmlPciInfo_t),
+        (_nvml_child.Memory, pynvml.c_nvmlMemory_t),
+        (_nvml_child.Utilization, pynvml.c_nvmlUtilization_t),
+        (_nvml_child.ProcessInfo, pynvml.c_nvmlProcessInfo_v2_t),
+        (_nvml_child.FieldValue, pynvml.c_nvmlFieldValue_t),
+        (_nvml_child.FabricInfo, pynvml.c_nvmlGpuFabricInfo_t),
+        (_nvml_child.FabricInfoV2, pynvml.c_nvmlGpuFabricInfo_v2_t),
+    ],
+)
+def test_each_structure_is_laid_out_as_in_nvidias_own_binding(ours, nvidias):
+    names = [name for name, _ in ours._fields_ if name != "domain_to_subsystem"]
+
+    def offsets(structure):
+        return [getattr(structure, name).offset for name in names]
+
+    assert ctypes.sizeof(ours) == ctypes.sizeof(nvidias)
+    assert offsets(ours) == offsets(nvidias)
+
+
+def test_each_function_is_one_that_nvidias_own_binding_calls():
+    called = re.findall(r'"((?:Device|System|Init)[A-Z]\w+)"', inspect.getsource(_nvml_child))
+    known = re.findall(r'_nvmlGetFunctionPointer\("nvml(\w+)"\)', inspect.getsource(pynvml))
+    assert len(called) > 20
+    assert set(called) <= set(known)

@@ -1,4 +1,4 @@
-"""What NVML adds to a rank's record, through the real nvidia-ml-py."""
+"""What NVML adds to a rank's record."""
 
 import sys
 

@@ -5,15 +5,19 @@ import re
 
 from . import ROOT
 
-FOR_THE_TESTS = ("pytest>=7", "jsonschema>=4")
+FOR_THE_TESTS = ("pytest>=7", "jsonschema>=4", "nvidia-ml-py")
 PIP = "pip==25.0.1"
 """The last that runs on Python 3.8. It travels with the wheels, since an environment may have none, or an old one."""
 
 
 def requirements():
     """Return the doctor's dependencies and those of the GPU tests."""
+    return [*dependencies(), *FOR_THE_TESTS]
+
+
+def dependencies():
     listed = re.search(r"^dependencies = (\[.*?^\])", _project(), re.MULTILINE | re.DOTALL)
-    return [*ast.literal_eval(listed[1]), *FOR_THE_TESTS]
+    return ast.literal_eval(listed[1])
 
 
 def entry_points():

@@ -1,4 +1,4 @@
-/* A libnvidia-ml.so.1 for the real nvidia-ml-py to load. A handle is the GPU's index plus one. */
+/* A libnvidia-ml.so.1 that the doctor, and NVIDIA's own nvidia-ml-py, can load. A handle is the GPU's index plus one. */
 #include "scenario.h"
 
 typedef unsigned long long u64;
@@ -17,7 +17,14 @@ typedef struct { unsigned id, scope; long long time, latency; unsigned type, sta
 
 int nvmlInitWithFlags(unsigned flags) { return status_of(MACHINE, "init"); }
 int nvmlShutdown(void) { return 0; }
-const char *nvmlErrorString(int code) { return "Another error"; }
+const char *nvmlErrorString(int code) {
+    static const char *texts[1000] = {
+        [2] = "Invalid Argument", [3] = "Not Supported", [4] = "Insufficient Permissions", [6] = "Not Found",
+        [9] = "Driver Not Loaded", [15] = "GPU is lost", [16] = "GPU requires reset",
+        [18] = "Driver/library version mismatch", [999] = "Unknown Error",
+    };
+    return texts[code] ?: "Another error";
+}
 int nvmlSystemGetDriverVersion(char *version, unsigned size) { return text(MACHINE, "driver", version); }
 int nvmlSystemGetCudaDriverVersion(unsigned *version) { return narrow(MACHINE, "cuda", 0, version); }
 int nvmlDeviceGetCount_v2(unsigned *count) { return narrow(MACHINE, "count", 0, count); }
