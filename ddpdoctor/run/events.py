@@ -7,7 +7,10 @@ import json
 import os
 from typing import Any, Iterator
 
+import psutil
+
 from ddpdoctor.inside.hook._ddpdoctor_rank import WATCHED
+from ddpdoctor.run.job_folder import files_in
 
 SUFFIX = ".events"
 
@@ -40,23 +43,26 @@ class EventReader:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._offsets: dict[int, int] = {}
+        self._read: dict[int, bytes] = {}
+        """What has been read of each process's file. A cleaner may remove that, and the process start a new one."""
 
     def has_loaded_the_hook(self, pid: int) -> bool:
-        return os.path.exists(os.path.join(self._folder, f"{pid}{SUFFIX}"))
+        return pid in self._read or os.path.exists(os.path.join(self._folder, f"{pid}{SUFFIX}"))
 
     def new_events(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """The events since the last call, each with the process that told of it."""
-        for entry in list(os.scandir(self._folder)):
-            if entry.name.endswith(SUFFIX):
-                pid = int(entry.name[: -len(SUFFIX)])
-                offset = self._offsets.get(pid, 0)
-                if os.path.getsize(entry.path) > offset:
-                    with open(entry.path, "rb") as file:
-                        file.seek(offset)
-                        whole_lines = file.read().rpartition(b"\n")[0]
-                    self._offsets[pid] = offset + len(whole_lines) + bool(whole_lines)
-                    yield from ((pid, json.loads(line)) for line in whole_lines.splitlines())
+        files = {int(file.name[: -len(SUFFIX)]): file for file in files_in(self._folder) if file.name.endswith(SUFFIX)}
+        self._read = {pid: lines for pid, lines in self._read.items() if pid in files or psutil.pid_exists(pid)}
+        for pid, file in files.items():
+            with contextlib.suppress(FileNotFoundError):
+                yield from ((pid, json.loads(line)) for line in self._new_lines(pid, file.path))
+
+    def _new_lines(self, pid: int, path: str) -> list[bytes]:
+        with open(path, "rb") as file:
+            data = file.read()
+        before, whole_lines = self._read.get(pid, b""), data[: data.rfind(b"\n") + 1]
+        self._read[pid] = whole_lines
+        return whole_lines[len(before) if whole_lines.startswith(before) else 0 :].splitlines()
 
 
 def torch_processes(folder: str) -> set[int]:

@@ -8,15 +8,16 @@ import time
 from dataclasses import replace
 from typing import Any, Callable, Sequence
 
-from ddpdoctor.inside.hook._ddpdoctor_rank import WATCHED
 from ddpdoctor.model.activity import Firing, JobActivity, OneProcess
 from ddpdoctor.model.serialize import from_json
 from ddpdoctor.run.decision import Decision
 from ddpdoctor.run.events import EventReader
+from ddpdoctor.run.job_folder import JobFolder
 from ddpdoctor.run.processes import ProcessSurvey
 
 FASTEST_POLL_SECONDS = 0.05
 SLOWEST_POLL_SECONDS = 2.0
+TIDY_SECONDS = 2.0
 SURVEY_SECONDS = 0.5
 SURVEY_SECONDS_IN_TRAINING = 10.0
 SLOWEST_SURVEY_SECONDS = 30.0
@@ -39,17 +40,17 @@ class JobWatcher:
         self.activity = activity
         self.faults: list[str] = []
         """What went wrong in the hook, in a doctor that it started, or here."""
-        self._folder, self._words = folder, words
+        self._folder, self._words = JobFolder(folder), words
         self._on_decision, self._on_progress, self._on_change = on_decision, on_progress, on_change
         self._events = EventReader(folder)
         self._survey = ProcessSurvey(self._events.has_loaded_the_hook)
-        self._last_event = self._last_survey = time.monotonic()
+        self._last_event = self._last_survey = self._last_tidy = time.monotonic()
         self._has_a_group = False
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
     def __enter__(self) -> JobWatcher:
-        open(os.path.join(self._folder, WATCHED), "w").close()
+        self._folder.tidy()
         self._thread.start()
         return self
 
@@ -64,8 +65,11 @@ class JobWatcher:
                 if time.monotonic() - self._last_survey > self._survey_pause():
                     self._last_survey = time.monotonic()
                     self._survey.look()
+                if time.monotonic() - self._last_tidy > TIDY_SECONDS:
+                    self._last_tidy = time.monotonic()
+                    self._folder.tidy()
                 self._catch_up()
-            os.remove(os.path.join(self._folder, WATCHED))
+            self._folder.stop_watching()
             self._catch_up()
         except Exception as error:
             self.faults.append(f"{type(error).__name__}: {error}")

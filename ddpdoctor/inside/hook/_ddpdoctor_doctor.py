@@ -82,7 +82,8 @@ def overhear(moment: str, key: list[Any], seconds: float) -> dict[str, Any]:
 
 def _answer_file(moment: str, key: list[Any]) -> str:
     digest = hashlib.sha256(ascii([moment, socket.gethostname(), sys.executable, key]).encode()).hexdigest()
-    return os.path.join(folder(), f"{digest[:16]}.answer")
+    owner = f"{os.getpid()}." if moment == "launch" else ""  # Only the launcher reads it, so it goes when that ends.
+    return os.path.join(folder(), f"{owner}{digest[:16]}.answer")
 
 
 def _wait_for(path: str, seconds: float) -> bool:

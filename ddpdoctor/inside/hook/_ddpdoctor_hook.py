@@ -91,5 +91,7 @@ def install() -> None:
     if os.path.basename(program).lower().startswith(("pip3", "pip.")) or os.path.basename(program) == "pip":
         os.environ.pop(RUN, None)
     sys.meta_path.insert(0, ImportWatcher())
+    if RUN in os.environ:
+        __import__("_ddpdoctor_gc")
     if RUN in os.environ and program != "-c":  # A job can spawn thousands of workers with -c.
         open(events_file(), "a").close()

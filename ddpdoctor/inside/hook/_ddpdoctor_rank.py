@@ -11,7 +11,6 @@ import _thread
 import atexit
 import contextlib
 import functools
-import gc
 import json
 import os
 import re
@@ -23,20 +22,20 @@ import time
 from typing import Any, cast
 
 hook: Any = sys.modules.get("_ddpdoctor_hook")
+collector: Any = hook and hook.load_beside("_ddpdoctor_gc")
 
 WATCHED = "watched"
 """A file that is in the job's folder for as long as `ddpdoctor run` watches."""
 FRAMES_WANTED = "frames-wanted"
 """A file with which it asks for the line of each of NCCL's collectives. Finding those takes seconds."""
-NEVER = 2**30
-"""As the garbage collector's threshold."""
 VARIABLES = re.compile(r"(?:\w+_)?(?:RANK|SIZE)$|MASTER_|SLURM_|OMPI_COMM|PMIX_NAMESPACE|MPI_LOCAL|TORCHELASTIC_")
 MAX_FRAMES = 200
 MAX_THREADS = 32
 SECONDS_TO_STOP = 5.0
 
 _reporter: Reporter | None = None
-_threshold = 0
+_own_handler: int | None = None
+"""The address of the handler that the hook has set for SIGURG. A fork inherits both."""
 
 
 def tick_seconds(hang_timeout: float) -> float:
@@ -72,29 +71,27 @@ def _in_folder(name: str) -> str:
 
 def _after_fork(c10d: Any, program: str, hang_timeout: float) -> None:
     """Start the thread again if this is a DataLoader's worker, or a rank that `mp.start_processes` forked."""
-    _resume_collecting()
+    collector.resume()
     if any(re.search(r"torch.(?:utils.data|multiprocessing)", path) for path, _, _ in _stack(sys._getframe())):
         start(c10d, program, hang_timeout)
 
 
-def _pause_collecting() -> None:
-    """Keep this thread's allocations from starting a garbage collection, and allocate nothing before that.
-
-    One would run the job's finalizers here, and inside `sys._current_frames` it can deadlock Python 3.11. The job may
-    enable or disable the collector meanwhile, so it is the threshold that stays changed.
-    """
-    global _threshold
-    was_enabled = gc.isenabled()
-    gc.disable()
-    _threshold = gc.get_threshold()[0]
-    gc.set_threshold(NEVER)
-    if was_enabled:
-        gc.enable()
+def _owner_of(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.lstat(path).st_uid
+    return None
 
 
-def _resume_collecting() -> None:
-    if gc.get_threshold()[0] == NEVER:
-        gc.set_threshold(_threshold)
+@functools.lru_cache(maxsize=None)
+def _getsig() -> Any:
+    import ctypes
+
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+
+
+def _sigurg_handler() -> Any:
+    """The address of the process's handler, or None for the default. `signal.getsignal` misses one that C has set."""
+    return _getsig()(signal.SIGURG)
 
 
 def _stack(frame: Any) -> list[tuple[str, int, str]]:
@@ -114,6 +111,7 @@ class Reporter:
         self.has_group = False
         self._c10d, self._hang_timeout, self._tick = c10d, hang_timeout, tick_seconds(hang_timeout)
         self._files, self._watched = _in_folder(str(self.pid)), _in_folder(WATCHED)
+        self._folders_owner = _owner_of(os.path.dirname(self._watched))
         self._main = threading.main_thread().ident
         self._fixed: dict[str, Any] = {"host": socket.gethostname(), "program": program, "folder": os.getcwd()}
         self._writing = _thread.allocate_lock()
@@ -130,26 +128,33 @@ class Reporter:
 
     def run(self) -> None:
         """Write a record at each tick. No fault in it reaches the job."""
+        collector.pause()
         never_free = _thread.allocate_lock()  # A test of the job's may have replaced time.sleep.
         never_free.acquire()
         sleep = functools.partial(never_free.acquire, True, self._tick)
-        with contextlib.suppress(Exception):
-            self._gil.prepare()
+        if sys.platform != "win32":  # This thread takes none of the job's signals.
+            with contextlib.suppress(Exception):
+                signal.pthread_sigmask(signal.SIG_BLOCK, set(range(1, signal.NSIG)) - {signal.SIGURG, 32, 33})
         while not self._is_stopped:
+            collector.resume()
             sleep()
-            _pause_collecting()
+            collector.pause()
             with self._writing, contextlib.suppress(Exception):
-                self._is_stopped = self._is_stopped or not os.path.exists(self._watched)
-                if self._is_stopped:
-                    self._gil.cancel()
-                else:
+                if self._is_watched() and not self._is_stopped:
                     self._write_or_touch()
-            _resume_collecting()
+                else:
+                    self._gil.cancel_timer()
+        collector.resume()
+
+    def _is_watched(self) -> bool:
+        """Whether to write. After a cleaner has removed the folder, the doctor makes it anew, but so could anybody."""
+        return os.path.exists(self._watched) and _owner_of(os.path.dirname(self._watched)) == self._folders_owner
 
     def _write_or_touch(self) -> None:
         """Write a record. If that fails, as on a full disk, show at least that this thread isn't kept from running."""
+        with contextlib.suppress(Exception):
+            self._gil.prepare()
         try:
-            self._gil.restart_timer()
             self._write(self._record())
         except Exception:
             os.utime(f"{self._files}.rank")
@@ -158,9 +163,11 @@ class Reporter:
         """Write a last record, before Python exits: a thread that is then inside torch would abort the process."""
         if self.pid == os.getpid() and self._writing.acquire(timeout=SECONDS_TO_STOP):
             self._is_stopped = True
-            self._gil.cancel()
+            self._gil.cancel_timer()
+            last = {**self._fixed, "numbers": self.numbers, "has_group": self.has_group, "is_exiting": True}
             with contextlib.suppress(Exception):
-                self._write({**self._fixed, "numbers": self.numbers, "has_group": self.has_group, "is_exiting": True})
+                if self._is_watched():
+                    self._write(last)
             self._writing.release()
 
     def _record(self) -> dict[str, Any]:
@@ -239,36 +246,40 @@ class GilHeldStacks:
         self._faulthandler = cast(Any, __import__("faulthandler"))
         self._set_timer = self._faulthandler.dump_traceback_later
         self._path, self._seconds = path, seconds
+        self._file: int | None = None
         self._thread: int | None = None
         if self._has_the_timer:
             self._faulthandler.dump_traceback_later = self._hand_the_timer_over
 
     def prepare(self) -> None:
-        """Get ready, in the hook's thread. That takes none of the job's signals."""
-        if sys.platform != "win32":
-            signal.pthread_sigmask(signal.SIG_BLOCK, set(range(1, signal.NSIG)) - {signal.SIGURG, 32, 33})
-        self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        if sys.platform == "linux" and signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
-            native_id = getattr(threading, "get_native_id", None)  # Python 3.7 lacks it.
-            thread = native_id() if native_id else int(os.path.basename(os.readlink("/proc/thread-self")))
-            self._faulthandler.register(signal.SIGURG, self._file, all_threads=True)
-            self._thread = thread
-
-    def record(self) -> dict[str, Any]:
-        """The thread that the doctor may signal, unless the job has since taken the signal for itself."""
-        is_ours = self._thread and signal.getsignal(signal.SIGURG) == signal.SIG_DFL
-        return {"thread": self._thread} if is_ours else {}
-
-    def restart_timer(self) -> None:
-        """Set the timer anew, so that it only goes off if this thread is kept from running."""
+        """Get ready, in the hook's thread, at each tick. So the timer only goes off if that thread can't run."""
+        if self._file is None or not os.path.exists(self._path):
+            removed, self._file = self._file, os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            try:
+                self._take_sigurg_if_free()
+            finally:
+                if removed is not None and os.fstat(removed).st_nlink == 0:
+                    os.close(removed)
         if self._has_the_timer:
             self._set_timer(self._seconds, file=self._file)
 
-    def cancel(self) -> None:
+    def _take_sigurg_if_free(self) -> None:
+        global _own_handler
+        if sys.platform == "linux" and _sigurg_handler() in (None, _own_handler):
+            native_id = getattr(threading, "get_native_id", None)  # Python 3.7 lacks it.
+            thread = native_id() if native_id else int(os.path.basename(os.readlink("/proc/thread-self")))
+            self._faulthandler.register(signal.SIGURG, self._file, all_threads=True)
+            self._thread, _own_handler = thread, _sigurg_handler()
+
+    def record(self) -> dict[str, Any]:
+        """The thread that the doctor may signal, unless the job has since taken the signal for itself."""
+        is_ours = self._thread and _sigurg_handler() == _own_handler
+        return {"thread": self._thread} if is_ours else {}
+
+    def cancel_timer(self) -> None:
         if self._has_the_timer:
-            self._has_the_timer = False
             self._faulthandler.cancel_dump_traceback_later()
 
     def _hand_the_timer_over(self, *positional: Any, **named: Any) -> None:
-        self.cancel()
+        self._has_the_timer = False
         self._set_timer(*positional, **named)
