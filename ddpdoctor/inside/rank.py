@@ -71,6 +71,9 @@ def _use_device(torch: Any, plan: dict[str, Any]) -> Any:
         local_rank = int(os.environ.get("LOCAL_RANK") or sys.argv[-2].rpartition("=")[2])
         device = torch.device(plan["device"], plan["device_indexes"][local_rank])
         getattr(torch, plan["device"]).set_device(device)
+        # From torch 2.15 an NCCL group takes the GPU that this names. Passing `device_id` instead would start NCCL in
+        # another way than most jobs do.
+        os.environ["LOCAL_RANK"] = str(device.index)
     total = (torch.ones(8, device=device) * 2).sum().item()
     if total != 16:
         raise ArithmeticError(f"a kernel on {device} summed eight twos to {total}")

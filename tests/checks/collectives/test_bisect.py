@@ -12,7 +12,7 @@ from ddpdoctor_checks.facts.rdma import Port, Rdma
 from ddpdoctor_checks.facts.torch_devices import Device
 from tests.lab.doctor import DOCTOR, examine, finish, start
 from tests.lab.facts import cards, machine
-from tests.lab.pretend_gpus import QUIET, gpus_touched, pretend_machine
+from tests.lab.pretend_gpus import BOTH_NCCL_BACKENDS, QUIET, gpus_touched, pretend_machine
 
 
 def search(number, fails, stage="all-reduce", budget=60):
@@ -106,6 +106,19 @@ class TestOnRealRanks:
         assert run.codes == ["bad-gpu"]
         assert run.finding("bad-gpu")["summary"] == "It is GPU 5 (H100 80GB HBM3, 0000:6a:00.0)."
         assert run.proved("bad-gpu")["change"]["env"] == {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,6,7"}
+
+    @pytest.mark.parametrize("torch", BOTH_NCCL_BACKENDS)
+    def test_a_dead_gpu_is_named_alone(self, tmp_path, torch):
+        run = examine(*QUIET, env={**pretend_machine(tmp_path, "h100", "count 4", torch=torch), "DEAD_GPU": "2"})
+        assert run.finding("bad-gpu")["summary"] == "It is GPU 2 (H100 80GB HBM3, 0000:3a:00.0)."
+        assert run.proved("bad-gpu")["change"]["env"] == {"CUDA_VISIBLE_DEVICES": "0,1,3"}
+
+    @pytest.mark.parametrize("torch", BOTH_NCCL_BACKENDS)
+    def test_a_gpu_that_sums_wrongly_is_named_alone(self, tmp_path, torch):
+        fault = {"does": "wrong-sum", "if": {"GPU": "2"}}
+        run = examine(*QUIET, env=pretend_machine(tmp_path, "h100", "count 4", faults=[fault], torch=torch))
+        assert run.finding("bad-gpu")["summary"] == "It is GPU 2 (H100 80GB HBM3, 0000:3a:00.0)."
+        assert run.proved("bad-gpu")["change"]["env"] == {"CUDA_VISIBLE_DEVICES": "0,1,3"}
 
     @pytest.mark.matrix
     def test_the_one_bad_pair_among_eight(self, tmp_path):

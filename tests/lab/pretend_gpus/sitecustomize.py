@@ -4,11 +4,15 @@ The GPUs are those of the libcuda stand-in. PRETEND names the build: cuda, hip o
 ../sabotage, whose conditions can use these variables: GPU, the rank's own; WITH_GPU_N, set to 1 for each GPU in
 the trial; BACKEND; and PAIR, the ranks of an all-reduce within a group.
 No kernel runs on the GPU that DEAD_GPU numbers.
+
+PRETEND_TORCH is the release that it poses as. From 2.15 an NCCL group is bound to one GPU as it is made, whatever
+set_device chose, and refuses tensors on any other. Before that, it uses the GPU of its tensors.
 """
 
 import ctypes
 import os
 import runpy
+import socket
 import sys
 from pathlib import Path
 
@@ -39,7 +43,29 @@ def set_device(device):
         raise RuntimeError("CUDA error: unspecified launch failure")
 
 
+def bind_group(dist, device_id):
+    """Return the index of the GPU that torch 2.15 gives a new group. NCCL starts then, and wants no GPU twice."""
+    gpus = list(visible_gpus())
+    index = device_id.index if device_id else int(os.environ.get("LOCAL_RANK", dist.get_rank())) % len(gpus)
+    taken = [None] * dist.get_world_size()
+    dist.all_gather_object(taken, (os.environ.get("NCCL_HOSTID", socket.gethostname()), gpus[index]))
+    if len(set(taken)) < len(taken):
+        raise dist.DistBackendError(
+            "Failed to initialize NCCL communicator: invalid usage\n"
+            "NCCL Last Error: Duplicate GPU detected: rank 1 and rank 0 both on CUDA device 1a000"
+        )
+    return index
+
+
+def check_tensors_device(bound_index):
+    index = list(visible_gpus()).index(int(os.environ["GPU"]))
+    if index != bound_index:
+        raise RuntimeError(f"Expected tensor on cuda:{bound_index} but found tensor on cuda:{index}")
+
+
 def pretend(torch):
+    torch.__version__ = type(torch.__version__)(os.environ.get("PRETEND_TORCH") or torch.__version__)
+    binds_groups, bound = torch.__version__ >= (2, 15), {}
     dist, module = torch.distributed, getattr(torch, DEVICE)
     init_process_group, all_reduce = dist.init_process_group, dist.all_reduce
 
@@ -50,11 +76,13 @@ def pretend(torch):
 
             return function(*map(moved, args), **{name: moved(value) for name, value in (kwargs or {}).items()})
 
-    def init_over_gloo(backend, **options):
+    def init_over_gloo(backend, device_id=None, **options):
         os.environ["BACKEND"] = backend
         if backend == BACKEND and "GPU" not in os.environ:
             raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
         init_process_group("gloo", **options)
+        if backend == "nccl" and binds_groups:
+            bound["index"] = bind_group(dist, device_id)
         gpus = [torch.zeros(1) for _ in range(dist.get_world_size())]
         dist.all_gather(gpus, torch.tensor([float(os.environ.get("GPU", -1))]))
         os.environ.update({f"WITH_GPU_{int(gpu)}": "1" for gpu in gpus})
@@ -63,6 +91,8 @@ def pretend(torch):
             ctypes.CDLL(None).printf(b"node:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via %s\n", via)
 
     def all_reduce_in(tensor, group=None, **options):
+        if bound:
+            check_tensors_device(bound["index"])
         os.environ["PAIR"] = ",".join(map(str, dist.get_process_group_ranks(group))) if group else ""
         return all_reduce(tensor, group=group, **options)
 
