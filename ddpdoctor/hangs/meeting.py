@@ -21,8 +21,9 @@ from ddpdoctor.cluster.transport.uplink import Ended, Uplink
 from ddpdoctor.cluster.transport.wire import ConnectionSet, room_for, with_small_segments
 from ddpdoctor.hangs.merge import merge_ranks
 from ddpdoctor.launchers.environment import JOB_PORTS, job_from_env
+from ddpdoctor.launchers.job_ids import job_ids
 from ddpdoctor.model.errors import UsageError
-from ddpdoctor.model.init_method import port_number, whole_number
+from ddpdoctor.model.init_method import port_number
 from ddpdoctor.model.job import STATIC_PORT, Job
 from ddpdoctor.model.nodes import RollCall
 from ddpdoctor.model.options import Options
@@ -36,7 +37,6 @@ from ddpdoctor.util.sockets import listen, loopback_address
 PORT_OFFSET = 7919
 ANSWER_SECONDS = 60.0
 """For a node to answer, beyond the time that it may watch."""
-JOB_IDS = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,13 @@ def meeting_point_of(job: RunningJob, given: Job) -> MeetingPoint | None:
     port = given.master_port
     if port in (None, told.master_port):  # The job has that one.
         port = JOB_PORTS[((told.master_port or STATIC_PORT) + PORT_OFFSET) % len(JOB_PORTS)]
-    ids = {name: variables[name] for name in JOB_IDS if name in variables}
-    if whole_number(variables.get("SLURM_JOB_NUM_NODES")) == 1:  # Each node has an allocation of its own.
-        ids.pop("SLURM_JOB_ID", None)
+    # The doctors connect past the launcher's store, so that store keeps no other job's doctor out.
+    across_nodes = replace(
+        told, master_addr=host, nnodes=max(2, told.nnodes, given.nnodes), launcher_serves_store=False
+    )
+    ids = job_ids(across_nodes, variables)
+    if "MASTER_PORT" in variables:
+        ids["MASTER_PORT"] = variables["MASTER_PORT"]
     return MeetingPoint(host, port or 0, leads, roll, seats, node, ids)
 
 

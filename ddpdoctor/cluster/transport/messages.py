@@ -14,7 +14,9 @@ from ddpdoctor.model.serialize import ShapeError, from_json, to_json
 from ddpdoctor.model.trial import Rank
 from ddpdoctor.plugins.variables import EnvRules
 
-PROTOCOL = 2
+PROTOCOL = 3
+MAX_WORLD_SIZE = 1 << 20
+"""A peer's number of ranks becomes the length of lists here."""
 SETTABLE_FLAGS = ("--rdzv-conf", "--local-addr", "--master-port")
 """All of a launcher's that another node may ask a trial here to change."""
 PLAIN_VALUE = re.compile(r"(?!-)[\w.:,=^%() *-]{0,200}")
@@ -166,6 +168,9 @@ class Try:
     master_port: Optional[int] = None
     """With an address, these replace the job's own rendezvous, for a trial among some of the nodes."""
 
+    def __post_init__(self) -> None:
+        _check_world_size(self.world_size)
+
 
 @dataclass(frozen=True)
 class CallOff:
@@ -196,6 +201,9 @@ class RanksSeen:
 
     ranks: RankStates
 
+    def __post_init__(self) -> None:
+        _check_world_size(self.ranks.world_size or 0)
+
 
 @dataclass(frozen=True)
 class Done:
@@ -209,6 +217,11 @@ KINDS: dict[str, Any] = {
         *(Examine, Examined, Dials, FindPort, Try, Starting, CallOff, Tried, Verdict, RanksSeen, Done),
     )
 }
+
+
+def _check_world_size(world_size: int) -> None:
+    if not 0 <= world_size <= MAX_WORLD_SIZE:
+        raise ShapeError(f"no job has {world_size} ranks")
 
 
 def pack(message: object) -> dict[str, Any]:
