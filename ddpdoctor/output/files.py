@@ -12,6 +12,8 @@ from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.frontend import Role
 
 FORMATS_BY_SUFFIX = {".json": "json", ".md": "markdown", ".markdown": "markdown", ".txt": "text", ".log": "text"}
+# How a report starts as text, as Markdown and as JSON.
+START_OF_A_REPORT = re.compile(rb'\Addpdoctor \d+\.\d|\A## ddpdoctor: |"tool":\s*\{\s*"name":\s*"ddpdoctor"')
 
 
 def format_of(path: str) -> str | None:
@@ -34,7 +36,10 @@ def path_for_node(path: str | None, role: Role, node: int | None) -> str | None:
 
 
 def refuse_unwritable(path: str) -> None:
-    """Raise UsageError if `path` can't be written. Call it before the work starts, so that none is lost."""
+    """Raise UsageError if `path` can't be written, or holds anything but an earlier report.
+
+    Call it before the work starts, so that none is lost.
+    """
     if not os.path.basename(path) or os.path.isdir(path):
         raise UsageError(f"can't write {path!r}: it is a folder, not a file")
     if os.path.exists(path) and not os.access(path, os.W_OK):
@@ -43,8 +48,18 @@ def refuse_unwritable(path: str) -> None:
         try:
             open(_draft_of(path), "xb").close()
             os.remove(_draft_of(path))
+            if not _may_be_replaced(path):
+                raise UsageError(f"can't write {path!r}: it is not a report. Delete it, or choose another name")
         except OSError as error:
             raise UsageError(f"can't write {path!r}: {error.strerror}") from error
+
+
+def _may_be_replaced(path: str) -> bool:
+    if not os.path.exists(path):
+        return True
+    with open(path, "rb") as file:
+        start = file.read(1024)
+    return not start.strip() or START_OF_A_REPORT.search(start) is not None
 
 
 def write_atomically(path: str, text: str) -> None:

@@ -128,3 +128,19 @@ def test_a_report_never_overwrites_an_input(script, kept, tmp_path):
 def test_a_report_replaces_a_file_that_is_no_input(tmp_path):
     assert in_shell('"$@" explain -o r.json < x.log', []).exit_code == 1
     assert "nccl-not-built" in (tmp_path / "r.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("requirements.txt", "ddpdoctor\ntorch\n"), ("NOTES.md", "## ddpdoctor\n"), ("a.json", '{"schema_version": 1}')],
+)
+def test_a_report_never_overwrites_a_file_that_is_no_report(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert_one_line(in_shell(f'"$@" explain x.log -o {name}', []), 2, "is not a report")
+    assert (tmp_path / name).read_text() == text
+
+
+@pytest.mark.parametrize("name", ["new.txt", "new.md", "new.json"])
+def test_a_report_replaces_an_empty_file_and_then_an_earlier_report(name, tmp_path):
+    in_shell(f'touch {name}; "$@" show r.json -o {name}; "$@" explain x.log -o {name}', [])
+    assert "nccl-not-built" in (tmp_path / name).read_text()
