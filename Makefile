@@ -28,7 +28,7 @@ run: .venv/doctor
 		$(BIN)/ddpdoctor --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(ARGS); \
 	else \
 		echo "$(PYTHON) has no torch, so the one in .venv is examined."; \
-		$(MAKE) --no-print-directory --silent .venv/torch && $(BIN)/ddpdoctor $(ARGS); \
+		$(MAKE) --no-print-directory --silent .venv/torch && $(BIN)/python -m ddpdoctor $(ARGS); \
 	fi
 
 test: .venv/tools

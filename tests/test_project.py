@@ -33,7 +33,7 @@ SYSTEMS = {
     "x86_64-pc-windows-msvc": 8,
     "aarch64-pc-windows-msvc": 12,
     "x86_64-apple-darwin": 8,
-    "aarch64-apple-darwin": 8,
+    "aarch64-apple-darwin": 9,
 }
 
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from importlib.machinery import PathFinder
+from pathlib import Path
 
 from ddpdoctor.model.errors import UsageError
 
@@ -20,17 +21,31 @@ def choose_python(asked: str | None) -> tuple[str, str]:
         if not found:
             raise UsageError(f"{asked!r} is no Python: there is no such program")
         return found, "as asked"
-    if "torch" in sys.modules or _doctor_has_torch():
+    active = _active_environment()
+    if not _user_chose(active) and ("torch" in sys.modules or _doctor_has_torch()):
         return sys.executable, "the doctor's own"
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-        found = _in_environment(os.environ.get(variable, ""))
-        if found:
-            return found, "the active environment"
+    if active:
+        return active, "the active environment"
     for name in ("python", "python3"):
         found = shutil.which(name)
         if found and not _only_opens_the_store(found):
             return found, "first on PATH"
     return sys.executable, "the doctor's own"
+
+
+def _active_environment() -> str | None:
+    """The Python of the active venv or conda environment. If both are active, the one that the shell would run."""
+    pythons = [_in_environment(os.environ.get(variable, "")) for variable in ("VIRTUAL_ENV", "CONDA_PREFIX")]
+    return min(filter(None, pythons), key=lambda python: python != shutil.which("python"), default=None)
+
+
+def _user_chose(active: str | None) -> bool:
+    """Whether the user means the active environment. `python -m` or a script names a Python, and conda activates its
+    base unasked."""
+    typed_ddpdoctor = Path(sys.argv[0]).stem == "ddpdoctor"
+    in_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
+    base = _in_environment(os.environ.get("CONDA_PREFIX", "")) if in_base else None
+    return typed_ddpdoctor and active not in (None, base)
 
 
 def _only_opens_the_store(python: str) -> bool:
