@@ -6,18 +6,21 @@ import re
 from typing import NamedTuple
 
 NOT_THE_USERS = (
-    r"(?i)(?:site|dist)-packages/|/lib(?:64)?/python\d|^<(?!ipython)|\.(?:pyx|pxi)$|\.exe/"
-    r"|(?:conda\w*|forge\w*|envs/[^/]+|python[-\d.]*\w*|pyenv/[^/]+)/lib/|/(?:bin|scripts)/(?:[\w-]+|[\w-]+-script\.py)$"
+    r"(?i)(?:site|dist)-packages/|/lib(?:64)?/python\d[\d.]*t?(?:\.zip)?/|/python-?\d[\d.]*(?:-\w+)?/lib/"
+    r"|^<(?!ipython)|\.(?:pyx|pxi)$|\.exe/|/(?:bin|scripts)/(?:[\w-]+|[\w-]+-script\.py)$"
     r"|(?:^|/)torch/(?:distributed|nn|cuda|multiprocessing|autograd|optim|utils|_\w+)/"
 )
 THE_DOCTORS = r"/(?:ddpdoctor|(?:ddpdoctor_)?checks)/inside/"
 WINDOWS_STANDARD_LIBRARY = (
-    r"(?i)\\lib\\+(?:(?:inspect|functools|contextlib|runpy|threading|subprocess|socket|selectors|ssl|os|ntpath|shutil"
+    r"(?i)(?:\\|^[a-z]:.*/)lib[\\/]+"
+    r"(?:(?:inspect|functools|contextlib|runpy|threading|subprocess|socket|selectors|ssl|os|ntpath|shutil"
     r"|genericpath|pathlib|tempfile|argparse|pickle|copy|ast|enum|typing|dataclasses|codecs|tokenize|linecache|queue"
     r"|random|signal|zipfile|tarfile|gzip|warnings|_collections_abc|re|sre_\w+|pdb|bdb|cmd|getpass|glob|csv|bz2"
-    r"|lzma|sched|hashlib|_sitebuiltins)\.py$"
+    r"|lzma|sched|hashlib|_sitebuiltins|abc|base64|code|configparser|copyreg|c?profile|_strptime|datetime|fnmatch"
+    r"|gettext|ipaddress|locale|pkgutil|platform|shelve|shlex|site|socketserver|statistics|string|traceback|uuid"
+    r"|weakref|_weakrefset|_compression|wave|zipimport)\.py$"
     r"|(?:multiprocessing|importlib|concurrent|asyncio|json|encodings|ctypes|urllib|collections"
-    r"|re|logging|http|sqlite3|pathlib|zipfile|xml|email)\\)"
+    r"|re|logging|http|sqlite3|pathlib|zipfile|xml|email|distutils|unittest|tkinter|tomllib|idlelib)[\\/])"
 )
 """There it lies in the `Lib` of a folder of any name. Projects have a `lib` too, so only the modules' names tell."""
 
