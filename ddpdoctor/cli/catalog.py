@@ -7,9 +7,11 @@ import platform
 import sys
 from argparse import ArgumentParser, Namespace
 
+from ddpdoctor.cli.reporting import add_traceback_flag
 from ddpdoctor.cli.streams import reserve_stdout
 from ddpdoctor.diagnosis.remedies import advise
 from ddpdoctor.model.errors import UsageError, unknown_name
+from ddpdoctor.model.facts import Unavailable
 from ddpdoctor.model.problem import Case, Problem
 from ddpdoctor.model.shell import Shell
 from ddpdoctor.output.terminal import Page, write_remedy
@@ -20,6 +22,7 @@ from ddpdoctor.process.own_command import own_command
 
 def configure_list(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="as JSON")
+    add_traceback_flag(parser)
 
 
 def run_list(arguments: Namespace) -> int:
@@ -46,6 +49,7 @@ def run_list(arguments: Namespace) -> int:
 
 def configure_info(parser: ArgumentParser) -> None:
     parser.add_argument("code", metavar="CODE", help="a problem code, such as nccl-not-built")
+    add_traceback_flag(parser)
 
 
 def run_info(arguments: Namespace) -> int:
@@ -59,7 +63,11 @@ def run_info(arguments: Namespace) -> int:
     page.prose(problem.why, indent=2)
     for example in filter(None, (signature.example for signature in problem.all_signatures())):
         page.prose(example, ("| ", "dim"), indent=2, style="dim")
-    for remedy in advise(problem.info(""), Case(Shell.detect(), platform.system(), doctor=own_command())).remedies:
-        write_remedy(page, remedy)
+    case = Case(Shell.detect(), platform.system(), doctor=own_command())
+    try:
+        for remedy in advise(problem.info(""), case).remedies:
+            write_remedy(page, remedy)
+    except (Unavailable, KeyError):  # Its remedies read `case.facts` or `case.details`, which only a finding has.
+        page.prose("Its fix depends on the machine. A report that finds this problem gives the fix.", indent=2)
     page.flush()
     return 0

@@ -27,6 +27,11 @@ def add_output_flags(parser: ArgumentParser, for_a_report: bool = True) -> None:
         group.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
 
 
+def add_traceback_flag(parser: ArgumentParser) -> None:
+    """Add -v to a command that has no other use for it."""
+    parser.add_argument("-v", "--verbose", action="store_true", help="show the traceback of an internal error")
+
+
 def check_output_flags(arguments: Namespace, inputs: Sequence[str] = ()) -> None:
     """Refuse an `-o` that can't be written, or that is one of the files that the command reads."""
     from ddpdoctor.output.files import format_of, refuse_unwritable

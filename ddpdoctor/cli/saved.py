@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from itertools import groupby
 from typing import Sequence
 
-from ddpdoctor.cli.reporting import add_output_flags, check_output_flags, destination_of
+from ddpdoctor.cli.reporting import add_output_flags, add_traceback_flag, check_output_flags, destination_of
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.serialize import from_json, to_json
 from ddpdoctor.output.compare import OTHER_FACTS, Difference, differences
@@ -35,7 +35,7 @@ def run_show(arguments: Namespace) -> int:
 
 
 def configure_schema(parser: ArgumentParser) -> None:
-    parser.epilog = "It takes no arguments."
+    add_traceback_flag(parser)
 
 
 def run_schema(arguments: Namespace) -> int:

@@ -10,7 +10,7 @@ from ddpdoctor.model.job import Job
 from ddpdoctor.model.launcher import NO_LAUNCHER, Launcher, launcher_info
 from ddpdoctor.model.remedy import Remedy
 from ddpdoctor.model.serialize import UNSAVED
-from ddpdoctor.model.signature import Signature, Tier
+from ddpdoctor.model.signature import Signature, Tier, squash
 
 if TYPE_CHECKING:
     from ddpdoctor.model.shell import Shell
@@ -111,6 +111,11 @@ class Problem(Contribution):
         for signature in self.all_signatures():
             if signature.search(""):
                 raise ValueError(f"the signature {signature.pattern!r} of {self.code} matches any text")
+            if signature.example and not signature.search(squash(signature.example)):
+                raise ValueError(
+                    f"the signature {signature.pattern!r} of {self.code} doesn't match its own example; "
+                    "white space is taken out of a text before it is matched"
+                )
 
     def all_signatures(self) -> list[Signature]:
         """Its signatures, with plain strings turned into `Signature`s."""

@@ -16,6 +16,7 @@ PATTERN_PARTS = (
     r"(?P<plain>[^\\\[(){|?*+.^$#]+)|\\(?P<escaped>\W)|(?P<group>\((?:\?P<\w+>|\?[-a-z]*:|(?!\?)))|(?P<aside>\(\?)"
     r"|(?P<repeat>[?*+]|\{[\d,]*\})|\[\^?\]?(?:\\.|[^\]\\])*\]|\\(?:x..|u....|U.{8}|N\{.*?\}|\d+|.)|#.*|."
 )
+SPELLINGS_OF_A_SPACE = (r"\s", r"\t", r"\n", r"\r", r"\ ", "[ ]", r"[\s]", r"[ \t]")
 
 
 class Tier(enum.IntEnum):
@@ -89,7 +90,9 @@ def groups(match: re.Match[str]) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=None)
 def _compile(pattern: str) -> re.Pattern[str]:
-    return re.compile(pattern, re.VERBOSE | re.IGNORECASE)
+    """Compile a pattern for text without white space. A space in it, however it is spelled, is left out."""
+    squashed = re.sub(PATTERN_PARTS, lambda part: "(?:)" if part[0] in SPELLINGS_OF_A_SPACE else part[0], pattern)
+    return re.compile(squashed, re.VERBOSE | re.IGNORECASE)
 
 
 def _needles(parts: Iterator[re.Match[str]]) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ DEFAULT_TIMEOUT = 10.0
 Scope = Literal["node", "cluster", "roll-call", "run", "ranks"]
 """node: on every node. cluster: on node 0 once the nodes have met. roll-call: last, to judge who came and stayed.
 run: checks only, under `ddpdoctor run`, to judge the running job.
-ranks: to judge where a job's ranks stand, under `attach`, `run` and `explain`."""
+ranks: checks only, to judge where a job's ranks stand, under `attach`, `run` and `explain`."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Probe(Contribution):
     @property
     def key(self) -> str:
         return f"probe {self.id}"
+
+    def validate(self) -> None:
+        if self.scope in ("run", "ranks"):
+            raise ValueError(f"the probe {self.id} would never run: the scope {self.scope!r} takes only checks")
 
 
 @dataclass(frozen=True)

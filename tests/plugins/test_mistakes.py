@@ -1,5 +1,6 @@
 """A plug-in that is missing or mistaken never leaves the verdict `ready`."""
 
+import io
 import json
 import shutil
 import sys
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from ddpdoctor import Problem
+from ddpdoctor import Problem, Signature
+from ddpdoctor.hangs.explain import explain_files
 from ddpdoctor.plugins.catalog import Catalog
 from tests.lab.doctor import ROOT, doctor, examine, run
 from tests.lab.plugins import PRELUDE, install_plugin
@@ -154,3 +156,26 @@ def test_what_a_plug_in_prints_goes_to_stderr_and_json_stands_alone(tmp_path, co
     done = doctor(*command, "--json", *job, env=env)
     assert "checks" in json.loads(done.out)
     assert "at import" in done.err
+
+
+@pytest.mark.parametrize("scope", ["run", "ranks"])
+def test_a_probe_that_would_never_run_is_refused(tmp_path, scope):
+    source = f"{PRELUDE}\n@probe(Site, scope={scope!r})\ndef look(context):\n    return Site()\n"
+    listed = doctor("list", "--json", env=install_plugin(tmp_path, {"site_plugin.py": source}))
+    assert "would never run" in json.loads(listed.out)["crashed"]["plugin.site"]
+
+
+@pytest.mark.parametrize("space", [r"\s+", r"\s", r"\s*", r"\ ", "[ ]+", r"[ \t]+", r"\s{1,3}", " "])
+def test_a_signature_matches_however_it_spells_a_space(space):
+    problem = Problem("quota", "Quota", signatures=[Signature(f"lustre{space}quota{space}hit", "lustre quota hit")])
+    problem.validate()
+    catalog = Catalog()
+    catalog.add([problem])
+    report = explain_files([("log", io.BytesIO(b"OSError: Lustre quota hit\n"))], catalog)
+    assert [finding.code for finding in report.findings] == ["quota"]
+
+
+def test_a_signature_that_misses_its_own_example_is_refused():
+    problem = Problem("quota", "Quota", signatures=[Signature(r"lustre\W+quota", "lustre quota hit")])
+    with pytest.raises(ValueError, match="its own example"):
+        problem.validate()

@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from ddpdoctor.cli.main import COMMANDS
 from tests.lab.doctor import ROOT, doctor, examine
 from tests.lab.plugins import PRELUDE, install_plugin
 
@@ -102,3 +103,22 @@ def test_the_documented_example_installs_and_fires(tmp_path):
         1,
         ["sudo mount /no/such"],
     )
+
+
+def test_info_describes_the_problem_of_the_documented_example(tmp_path):
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)[1]
+    done = doctor("info", "scratch-missing", env=install_plugin(tmp_path, {"site_plugin.py": source}))
+    assert done.exit_code == 0, done.err
+    assert "The scratch disk is not mounted" in done.out
+
+
+def test_verbose_shows_the_traceback_of_a_remedy_that_raises(tmp_path):
+    source = f'{PRELUDE}\nBROKEN = Problem("site-broken", "Broken", remedies=lambda case: 1 / 0)\n'
+    done = doctor("info", "-v", "site-broken", env=install_plugin(tmp_path, {"site_plugin.py": source}))
+    assert done.exit_code == 3
+    assert "site_plugin.py" in done.err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_takes_verbose(command):
+    assert "--verbose" in doctor(command, "--help").out
