@@ -70,7 +70,9 @@ class CheckRun:
     def _prove(self) -> None:
         if self.trial is not None and self.trial.is_the_real_thing:
             self._runner.deadline = time.monotonic() + self._options.budget
-            self._prover = Prover(self.trial, self._advised(), self._runner.run, self._diagnose, self._options.prefer)
+            run, prefer = self._runner.run, self._options.prefer
+            run_for_a_patch = self._runner.run_off_the_clock if self._options.budget else run  # 0 means no trials.
+            self._prover = Prover(self.trial, self._advised(), run, self._diagnose, prefer, run_for_a_patch)
             self._prover.prove()
             self._runner.deadline = math.inf
 

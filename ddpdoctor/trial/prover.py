@@ -20,6 +20,7 @@ class Prover:
     """Tries the remedies of findings, starting from the job's own trial, `baseline`.
 
     `run` runs a trial, `diagnose` gives a trial's errors, and remedies whose Change passes `prefer` are tried first.
+    `run_for_a_patch` runs the trials that prove a patch, which no budget cuts short: the job may not start without it.
     """
 
     def __init__(
@@ -29,13 +30,15 @@ class Prover:
         run: Callable[[Plan], Trial],
         diagnose: Callable[[Trial], list[Finding]],
         prefer: Callable[[Change], bool] = bool,
+        run_for_a_patch: Callable[[Plan], Trial] | None = None,
     ) -> None:
         self.findings = list(findings)
         """Up to date after every trial, so that an interruption loses nothing."""
         self.working: Trial | None = baseline if baseline.passed else None
         self._baseline = baseline
         self._trials = [baseline]
-        self._run = run
+        self._run = self._run_within_budget = run
+        self._run_for_a_patch = run_for_a_patch or run
         self._diagnose = diagnose
         self._prefer = prefer
 
@@ -54,6 +57,7 @@ class Prover:
         for position, remedy in sorted(enumerate(remedies), key=lambda each: self._comes_later(each[1])):
             if not remedy.change or any(done.proof == "passed" and done.when == remedy.when for done in remedies):
                 continue
+            self._run = self._run_for_a_patch if remedy.change.patches else self._run_within_budget
             try:
                 remedies[position] = self._try(remedy, remedy.change, self.findings[index])
             except NotTried as reason:

@@ -53,6 +53,14 @@ class TrialRunner:
             self.history.append(trial)
             return trial
 
+    def run_off_the_clock(self, plan: Plan) -> Trial:
+        """Run one trial that the deadline doesn't stop, and that uses none of the time left."""
+        seconds_left, self.deadline = self.deadline - time.monotonic(), math.inf
+        try:
+            return self.run(plan)
+        finally:
+            self.deadline = time.monotonic() + seconds_left
+
     def _is_late(self) -> bool:
         return time.monotonic() > self.deadline
 
