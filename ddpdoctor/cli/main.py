@@ -12,7 +12,7 @@ import sys
 from typing import IO, NoReturn, Sequence, cast
 
 from ddpdoctor import __version__
-from ddpdoctor.cli.streams import GuardedStream
+from ddpdoctor.cli.streams import GuardedStream, fill_closed_descriptors
 from ddpdoctor.model.errors import UsageError
 
 # For each command: its module in this package, and what it does. The module has `configure_NAME` and `run_NAME`.
@@ -52,13 +52,15 @@ def _terminate(*_: object) -> NoReturn:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code. A failure of the doctor itself is never 1, which means "not ready"."""
     signal.signal(signal.SIGTERM, _terminate)
-    stdout_is_closed = sys.stdout is None
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    lacks_stdout = sys.stdout is None and (words[:1] != ["run"] or "--dry-run" in words)  # A job can do without.
+    fill_closed_descriptors()
     stdout, stderr = GuardedStream(sys.stdout, []), GuardedStream(sys.stderr, [])
     with contextlib.redirect_stdout(cast("IO[str]", stdout)), contextlib.redirect_stderr(cast("IO[str]", stderr)):
-        if stdout_is_closed:
+        if lacks_stdout:
             exit_code = _fail(f"standard output is closed; to discard it, send it to {os.devnull}", USAGE_EXIT)
         else:
-            exit_code = _run(list(sys.argv[1:] if arguments is None else arguments))
+            exit_code = _run(words)
         stdout.finish()
         if stdout.failures:
             exit_code = _report_failed_write(stdout.failures[0])

@@ -52,6 +52,13 @@ class GuardedStream:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
 
+def fill_closed_descriptors() -> None:
+    """Put the null device in the place of each closed standard stream, so that no file or pipe gets its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
 def reserve_stdout() -> IO[str]:
     """Return a stream to standard output, and send all else that is written there to standard error.
 

@@ -42,7 +42,7 @@ class Patch(Contribution):
 
 def patch_list(patches: Iterable[Patch]) -> list[list[str]]:
     """The patches as the hook reads them."""
-    return [[patch.name, patch.function.__code__.co_filename, patch.function.__name__] for patch in patches]
+    return [[patch.name, patch.function.__code__.co_filename, patch.function.__name__, patch.does] for patch in patches]
 
 
 def hook_variables(
@@ -52,7 +52,7 @@ def hook_variables(
 
     With `run`, which says how to call the doctor, the hook also watches the job.
     """
-    os.mkdir(folder, 0o700)
+    os.makedirs(folder, 0o700, exist_ok=True)
     path = variables.get("PYTHONPATH", "")
     hook = {FOLDER: folder, PATCHES: _encoded(patch_list(patches))}
     if HERE not in path.split(os.pathsep):

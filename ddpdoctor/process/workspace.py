@@ -30,6 +30,10 @@ class Closed(Exception):
     """Raised in threads that are still at work when the examination is over."""
 
 
+class NoTemporaryFolder(UsageError):
+    """Raised where no folder can be written, as in a read-only container."""
+
+
 def send_line(stream: IO[bytes] | None, message: object) -> None:
     """Write a line of JSON to a child. One that has died is noticed by its exit code, not here."""
     with contextlib.suppress(OSError, ValueError):
@@ -58,7 +62,7 @@ def temporary_folder() -> str:
 class Workspace:
     """Owns a scratch folder and child processes, and has the reaper remove them if the doctor dies."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_folder: bool = True) -> None:
         self.closed = False
         self.folder = ""
         self._lock = threading.RLock()
@@ -73,11 +77,10 @@ class Workspace:
             **OUT_OF_CTRL_C,
         )
         try:
-            self.folder = self.claim(os.path.join(temporary_folder(), f"ddpdoctor-{os.urandom(6).hex()}"))
-            os.mkdir(self.folder, 0o700)
-        except OSError as error:
+            self.folder = self.new_folder() if with_folder else ""
+        except NoTemporaryFolder:
             self.close()
-            raise UsageError(f"can't make a temporary folder ({error}); set TMPDIR to a writable one") from error
+            raise
 
     def __enter__(self) -> Workspace:
         return self
@@ -89,6 +92,15 @@ class Workspace:
         """Have `path` removed at the end, and return it."""
         self._tell_reaper("path", path)
         return path
+
+    def new_folder(self, suffix: str = "") -> str:
+        """Make a temporary folder that is removed at the end."""
+        try:
+            folder = self.claim(os.path.join(temporary_folder(), f"ddpdoctor-{os.urandom(6).hex()}{suffix}"))
+            os.mkdir(folder, 0o700)
+        except OSError as error:
+            raise NoTemporaryFolder(f"can't make a temporary folder ({error}); set TMPDIR to a writable one") from error
+        return folder
 
     def new_prefix(self) -> str:
         """An unused prefix for file names."""

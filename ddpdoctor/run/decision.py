@@ -15,7 +15,12 @@ from ddpdoctor.model.remedy import Change
 from ddpdoctor.model.report import Report
 from ddpdoctor.output.text import one_line, printable
 from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.plugins.patches import Patch
 from ddpdoctor.run.fix import Fix, Moment, can_apply, choose_fix, describe_fix
+from ddpdoctor.run.stopping import launcher_would_fail
+
+PATCHES_SPEAK_FOR_THEMSELVES = "patches torch if the job turns out to need it, and then says how"
+"""Only the job's own calls show which patch it needs, so the hook names each when it first acts."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,8 @@ class Decision:
     moment: Moment
     job: Job
     report: Report
-    is_fit: bool
-    """Whether nothing is left that should stop the job, once `change` is made."""
+    faults: Tuple[str, ...] = ()
+    """The codes of the errors, and under `--strict` the warnings, that are left once `change` is made."""
     change: Change = field(default_factory=Change)
     cured: Tuple[Finding, ...] = ()
     said: Tuple[str, ...] = ()
@@ -92,41 +97,59 @@ class Examiner(Frontend):
         self.on_interrupt(report)
 
     def _decide(self, report: Report, role: Role | None, case: Case | None) -> Decision:
-        fix = choose_fix(report, self.job, self.catalog.env_rules(), self.moment) if self.flags.fix else None
-        change, cured = fix or Fix(Change(), [])
-        stops = ("error", "warning") if self.flags.strict else ("error",)
-        is_fit = not any(each.severity in stops and each not in cured for each in report.findings)
-        decision = Decision(self.moment, self.job, report, is_fit, role=role, packages=case.packages if case else {})
-        if not is_fit:
-            # A script that is already running may catch the error and try another way, so it is only told.
-            is_running = self.moment == "import" or (self.moment == "init" and not self.flags.strict)
-            return replace(decision, stopped=not is_running)
-        said = describe_fix(change, self.job, self.catalog, case.release("torch") if case else None)
+        rules = self.catalog.env_rules()
+        change, cured = choose_fix(report, self.job, rules, self.moment) if self.flags.fix else Fix(Change(), [])
+        severities = ("error", "warning") if self.flags.strict else ("error",)
+        left = [finding for finding in report.findings if finding.severity in severities and finding not in cured]
+        faults = tuple(dict.fromkeys(finding.code for finding in left))
+        decision = Decision(self.moment, self.job, report, faults, role=role, packages=case.packages if case else {})
+        if left and self._stops_for(report, left):
+            return replace(decision, stopped=True)
+        said = list(describe_fix(change, self.job, case.release("torch") if case else None))
+        patches = [patch.does for patch in self.catalog.of(Patch) if patch.name in change.patches]
+        said += [PATCHES_SPEAK_FOR_THEMSELVES] if patches and not self.flags.dry_run else patches
         before = {name: self.variables[name] for name in change.env if name in self.variables}
         return replace(decision, change=change, cured=tuple(cured), said=tuple(said), before=before)
+
+    def _stops_for(self, report: Report, faults: list[Finding]) -> bool:
+        if self.moment == "import":  # The script may only be a helper.
+            return False
+        return self.flags.strict or self.flags.dry_run or launcher_would_fail(self.job, report, faults)
 
 
 def announce(decision: Decision, flags: RunFlags, show_report: Callable[[], None]) -> None:
     """Say on standard error what was found and what happens next. `show_report` prints the whole report."""
-    if decision.moment == "import" and not decision.change:
-        return  # The script may only be a helper. If it makes a process group, that call is examined.
-    if not decision.is_fit or flags.dry_run:
-        show_report()
-    why = ", since no change that --fix can make was proved to cure it" if flags.fix else ""
-    if decision.stopped:
-        what = {"before": "the command was not run", "launch": "the launcher was stopped before it started any rank"}
-        say(f"ddpdoctor: {what.get(decision.moment, 'the job was stopped')}{why}.")
-    elif not decision.is_fit:
-        say(f"ddpdoctor: the job goes on unchanged{why}.")
-    elif decision.change:
+    if decision.moment != "import":  # If that script makes a process group, the call is examined.
+        _say_the_verdict(decision, flags, show_report)
+    if decision.said:
         say("ddpdoctor: as proved here, and for this run only, --fix")
         for line in decision.said:
             say(f"  - {line}")
-    elif not flags.dry_run:
+    if flags.fix and not decision.stopped:
+        _say_unproved_patches(decision)
+
+
+def _say_the_verdict(decision: Decision, flags: RunFlags, show_report: Callable[[], None]) -> None:
+    if decision.faults or flags.dry_run:
+        show_report()
+    if decision.faults and flags.fix:
+        say(f"ddpdoctor: no change that --fix can make was proved to fix {', '.join(decision.faults)}.")
+    if flags.dry_run:
+        return
+    if decision.stopped:
+        what = {"before": "the command was not run", "launch": "the launcher was stopped before it started any rank"}
+        way_on = f"To start the job all the same, give `ddpdoctor run` this: --ignore {','.join(decision.faults)}"
+        say(f"ddpdoctor: {what.get(decision.moment, 'the job was stopped')}. {way_on}")
+    elif decision.faults:
+        say("ddpdoctor: the job goes on, since its own code may avoid this. --strict would stop it.")
+    elif not decision.change:
         say(one_line(decision.report))
-    for finding in decision.report.findings if flags.fix and decision.is_fit else ():
+
+
+def _say_unproved_patches(decision: Decision) -> None:
+    for finding in decision.report.findings:
         patches = [remedy for remedy in finding.remedies if remedy.change and remedy.change.patches]
-        if patches and finding not in decision.cured and patches[0].proof_detail:
+        if patches and patches[0].proof != "passed" and patches[0].proof_detail and finding not in decision.cured:
             say(f"ddpdoctor: --fix leaves {finding.code}, since its patch was not proved: {patches[0].proof_detail}.")
 
 

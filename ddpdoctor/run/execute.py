@@ -29,6 +29,7 @@ else:
 
 AS_ON_A_CONSOLE = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 """On a Windows console the job writes to pipes, where Python would hold lines back and fail on most of Unicode."""
+SIGPIPE_EXIT = 141
 COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 """What Python puts in its own LC_CTYPE when it starts in the C locale (PEP 538)."""
 
@@ -41,6 +42,10 @@ class Ending:
     """As a shell shows it: 128 plus the number of a signal."""
     was_told_to_stop: bool
     transcript: Transcript
+    losses: tuple[str, ...]
+    """Why output didn't reach its place, for each stream that lost any."""
+    lost_its_reader: bool
+    """Whether it ended of a broken pipe, as after `| head`."""
 
 
 def execute(
@@ -79,7 +84,10 @@ def execute(
         was_told_to_stop = was_told_to_stop or not isinstance(error, Exception)
     # sys.exit takes a signed 32-bit number.
     exit_code = 128 - code if code < 0 else code - 2**32 if code >= 2**31 else code
-    return Ending(exit_code, was_told_to_stop, transcript)
+    lost_its_reader = streams.has_lost_a_reader and (
+        exit_code == SIGPIPE_EXIT or b"Broken pipe" in transcript.open().read()
+    )
+    return Ending(exit_code, was_told_to_stop, transcript, streams.losses, lost_its_reader)
 
 
 def _start(words: Sequence[str], workspace: Workspace, **settings: Any) -> subprocess.Popen[bytes]:

@@ -13,8 +13,6 @@ from ddpdoctor.model.problem import Finding
 from ddpdoctor.model.remedy import Change
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.shell import Shell
-from ddpdoctor.plugins.catalog import Catalog
-from ddpdoctor.plugins.patches import Patch
 from ddpdoctor.plugins.variables import EnvRules
 
 Moment = Literal["before", "launch", "import", "init"]
@@ -45,29 +43,35 @@ def can_apply(change: Change, job: Job, rules: EnvRules, moment: Moment = "befor
     return takes_the_flags and all(can_apply(each, job, rules, moment) for each in change.per_node.values())
 
 
-def choose_fix(report: Report, job: Job, rules: EnvRules, moment: Moment = "before") -> Fix | None:
-    """Choose from what the report has proved. It gives None unless that cures every error."""
+def choose_fix(report: Report, job: Job, rules: EnvRules, moment: Moment = "before") -> Fix:
+    """Choose from what the report has proved.
+
+    Settings change only if that fixes every error. Patches act only where a call needs them, so they always apply.
+    """
+    patched = [finding for finding in report.findings if _proved_patches(finding)]
+    patches = sum((Change(patches=_proved_patches(finding)) for finding in patched), Change())
+    only_patches = Fix(patches, [finding for finding in patched if finding.severity == "warning"])
     errors = [finding for finding in report.findings if finding.severity == "error"]
     change = (report.working.change if report.working else None) or Change()
     if errors and not (change and all(any(each.proof == "passed" for each in error.remedies) for error in errors)):
-        return None
-    cured = list(errors)
-    for finding in report.findings:
-        patches = [each.change.patches for each in finding.remedies if each.change and each.proof == "passed"]
-        if finding.severity == "warning" and any(patches):
-            change += Change(patches=max(patches, key=len))
-            cured.append(finding)
+        return only_patches
+    change += patches
     # Across nodes the report comes from node 0, which may not set just anything here.
     if not can_apply(change, job, rules, moment) or (
         job.nnodes > 1 and not may_be_asked(replace(change, patches=()), rules)
     ):
-        return None
+        return only_patches
     node = report.facts.get("job", {}).get("node_rank", job.node_rank)  # Under c10d, the roll call gave it.
-    return Fix(replace(change, per_node={}) + change.on_node(node or 0), cured)
+    return Fix(replace(change, per_node={}) + change.on_node(node or 0), errors + only_patches.cured)
 
 
-def describe_fix(change: Change, job: Job, catalog: Catalog, torch: tuple[int, ...] | None) -> Iterator[str]:
-    """Say what each part of the Change does, in words that follow "--fix"."""
+def _proved_patches(finding: Finding) -> tuple[str, ...]:
+    proved = [remedy.change.patches for remedy in finding.remedies if remedy.change and remedy.proof == "passed"]
+    return max(proved, key=len, default=()) if finding.severity != "info" else ()
+
+
+def describe_fix(change: Change, job: Job, torch: tuple[int, ...] | None) -> Iterator[str]:
+    """Say what each setting of the Change does, in words that follow "--fix"."""
     shell, where = Shell.detect(), " on this node" if job.over_ssh else ""
     for name, value in change.env.items():
         yield f"unsets {name}{where}" if value is None else f"sets {name}={shell.quote(value)}{where}"
@@ -79,6 +83,3 @@ def describe_fix(change: Change, job: Job, catalog: Catalog, torch: tuple[int, .
             yield f"gives {launcher.command} {' '.join(map(shell.quote, launcher.words({flag: value}, torch)))}"
         elif flag in job.launcher_args:
             yield f"takes {launcher.spell(flag, torch)} from {launcher.command}"
-    for patch in catalog.of(Patch):
-        if patch.name in change.patches:
-            yield patch.does

@@ -23,7 +23,7 @@ from ddpdoctor.output.progress import Progress
 from ddpdoctor.output.terminal import Page, write_finding, write_report
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch, hook_variables
-from ddpdoctor.process.workspace import Workspace, changed
+from ddpdoctor.process.workspace import NoTemporaryFolder, Workspace, changed
 from ddpdoctor.run import closing
 from ddpdoctor.run.decision import Decision, Examiner, RunFlags, announce, say
 from ddpdoctor.run.execute import Ending, execute
@@ -44,6 +44,8 @@ class JobRunner:
         self._variables = dict(os.environ)
         self._decisions: list[Decision] = []
         self._faults: list[str] = []
+        self._lacks = ""
+        """What this machine lacks for an examination or the hook."""
         self._told: set[str] = set()
         """The codes of the `run` scope's findings that have been printed."""
         self._progress = Progress(None)
@@ -59,6 +61,8 @@ class JobRunner:
     def _surviving_faults(self) -> Iterator[None]:
         try:
             yield
+        except NoTemporaryFolder as error:
+            self._lacks = str(error)
         except UsageError:
             raise
         except Exception as error:
@@ -72,7 +76,9 @@ class JobRunner:
             def on_decision(decision: Decision) -> None:
                 progress.stop()
                 role = decision.role or Role.LEADER
-                announce(decision, self._flags, lambda: self._output.deliver_as_node(decision.report, role, self._job))
+                is_last_word = decision.stopped or self._flags.dry_run
+                output = self._output if is_last_word else replace(self._output, stdout=sys.stderr, format=None)
+                announce(decision, self._flags, lambda: output.deliver_as_node(decision.report, role, self._job))
 
             def on_interrupt(report: Report) -> None:
                 progress.stop()
@@ -96,20 +102,22 @@ class JobRunner:
         if self._command.ignores_pythonpath:
             activity = replace(activity, unhooked=(self._command.python_and_options,))
         watcher = None
-        with Workspace() as workspace, contextlib.ExitStack() as watching:
+        with Workspace(with_folder=False) as workspace, contextlib.ExitStack() as watching:
             # `python -c` is a helper, and is left alone unless it needs a patch.
             if with_hook and (change.patches or not self._command.runs_inline_code):
                 with self._surviving_faults():
-                    folder = f"{workspace.folder}-job"
+                    folder = workspace.new_folder("-job")
                     patches = [patch for patch in self._catalog.of(Patch) if patch.name in change.patches]
                     run = how_to_call(self._job, self._options, self._flags, self._examined(), self._joins_as())
-                    env.update(hook_variables(patches, workspace.claim(folder), env, run))
+                    env.update(hook_variables(patches, folder, env, run))
                     listeners = (self._on_decision, self._on_progress, self._tell_new)
                     watcher = watching.enter_context(JobWatcher(folder, words, activity, *listeners))
                     self._hangs = HangHandler(
                         folder, self._flags, self._options, self._catalog, self._output, self._case
                     )
                     watching.enter_context(self._hangs.watcher)
+            if self._lacks:
+                say(f"ddpdoctor: the job runs without the doctor's help: {self._lacks}")
             ending = execute(words, env, workspace, self._on_start, output=2 if self._output.takes_stdout else 1)
         self._progress.stop()
         if self._hangs:
@@ -125,7 +133,9 @@ class JobRunner:
                 self._close(ending, watcher)
         except Exception as error:  # The job has run, and its exit code is what counts.
             say(f"ddpdoctor: the report on the job failed: {type(error).__name__}: {error}")
-        return KILLED_EXIT if killed_for else ending.exit_code
+        for loss in ending.losses:
+            say(f"ddpdoctor: some of the job's output was lost: {loss}")
+        return KILLED_EXIT if killed_for else ending.exit_code or int(bool(ending.losses))
 
     def _on_start(self, pid: int) -> None:
         if self._hangs:
@@ -160,10 +170,9 @@ class JobRunner:
     def _on_decision(self, decision: Decision) -> None:
         """Announce an examination that the hook asked for."""
         self._progress.stop()
-        applied = {name for earlier in self._decisions for name in earlier.change.patches}
+        said_before = {line for earlier in self._decisions for line in earlier.said}
         self._decisions.append(decision)
-        does = [patch.does for patch in self._catalog.of(Patch) if patch.name in applied]
-        decision = replace(decision, said=tuple(line for line in decision.said if not line.startswith(tuple(does))))
+        decision = replace(decision, said=tuple(line for line in decision.said if line not in said_before))
         announce(decision, self._flags, lambda: write_report(decision.report, sys.stderr, self._output.verbose))
 
     def _judge(self, activity: JobActivity) -> tuple[list[Finding], list[CheckResult]]:
@@ -189,16 +198,12 @@ class JobRunner:
         ):
             say(f"ddpdoctor: a fault in the doctor or its hook, which the job went on without: {fault}")
             results.append(CheckResult("hook", "crashed", fault))
-        steps: list[Step] = []
-        for decision in self._decisions:
-            case = closing.case_of(decision, self._job, self._options, self._catalog)
-            steps += steps_for_settings(decision, case, activity)
-        steps += steps_for_patches(self._decisions, self._case(), activity, self._catalog)
-        closing.write_permanent(steps)
+        if not ending.exit_code:
+            closing.write_permanent(self._permanent_steps(activity))
         latest = self._decisions[-1] if self._decisions else None
         report = latest.report if latest else None
-        was_stopped = latest is not None and latest.stopped
-        is_explained = bool(ending.exit_code) and not was_stopped
+        has_failed = bool(ending.exit_code) and not ending.lost_its_reader
+        is_explained = has_failed and not (latest and latest.stopped)
         if is_explained:
             report = self._explain(ending, latest, activity)
         report = closing.with_activity(report, activity, findings, results, self._options)
@@ -207,10 +212,16 @@ class JobRunner:
             self._tell_new(activity)
         role = (latest.role if latest else None) or Role.LEADER
         self._output.for_node(role, self._job).deliver(report, sys.stderr if is_explained else None)
-        if ending.exit_code:
+        if has_failed:
             say(closing.cause_line(report, ending.exit_code))
-        elif latest is None and not (findings or self._faults):
+        elif latest is None and not (findings or self._faults or self._lacks or ending.exit_code):
             say("ddpdoctor: no launcher or process group started while the command ran, so nothing was examined.")
+
+    def _permanent_steps(self, activity: JobActivity) -> Iterator[Step]:
+        for decision in self._decisions:
+            case = closing.case_of(decision, self._job, self._options, self._catalog)
+            yield from steps_for_settings(decision, case, activity)
+        yield from steps_for_patches(self._decisions, self._case(), activity, self._catalog)
 
     def _explain(self, ending: Ending, latest: Decision | None, activity: JobActivity) -> Report:
         from ddpdoctor.hangs.explain import explain_files

@@ -1,8 +1,9 @@
 """A process that carries one of the job's output streams to its place, for as long as anything writes to it.
 
 It outlives the doctor, so that a background worker keeps its output. It copies standard input to standard
-output. Standard error takes a copy for the doctor, after one byte that says "ready". The argument is a pipe that the
-doctor closes when the command has ended; the copy is closed once all that the command wrote has been delivered.
+output. Standard error takes a copy for the doctor, as marshalled `Chunk`s; an empty one first says "ready". The
+argument is a pipe that the doctor closes when the command has ended; the copy is closed once all that the command
+wrote has been delivered.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from __future__ import annotations
 import codecs
 import contextlib
 import errno
+import functools
+import marshal
 import mmap
 import os
 import queue
@@ -18,6 +21,7 @@ import signal
 import sys
 import threading
 import time
+from typing import NamedTuple
 
 SOURCE, TARGET, COPY = 0, 1, 2
 CHUNK_BYTES = 64 * 1024
@@ -26,46 +30,31 @@ MAX_PENDING_BYTES = 32 * mmap.PAGESIZE
 MAX_QUEUED_CHUNKS = 64
 STALLED_SECONDS = 0.5
 POLL_SECONDS = 0.005
+MODES_POLL_SECONDS = 0.02
 
 
-class Copier:
-    """Sends the doctor its copy. What a stopped or dead doctor doesn't take is dropped, so that the job goes on."""
+class Chunk(NamedTuple):
+    """A piece of the doctor's copy."""
 
-    def __init__(self) -> None:
-        self._chunks: queue.Queue[bytes] = queue.Queue(MAX_QUEUED_CHUNKS)
-        self._is_stalled = False
-        self._is_closed = threading.Event()
-        threading.Thread(target=self._send).start()
-
-    def add(self, data: bytes) -> None:
-        try:
-            self._chunks.put(data, block=not self._is_stalled, timeout=STALLED_SECONDS)
-            self._is_stalled = False
-        except queue.Full:
-            self._is_stalled = True
-
-    def close(self) -> None:
-        """Have the copy closed after what is queued."""
-        self._is_closed.set()
-        with contextlib.suppress(queue.Full):
-            self._chunks.put_nowait(b"")
-
-    def _send(self) -> None:
-        while not (self._is_closed.is_set() and self._chunks.empty()):
-            with contextlib.suppress(OSError):
-                write_all(COPY, self._chunks.get())
-        os.close(COPY)
+    data: bytes = b""
+    written_after: float = 0.0
+    """The `time.time()` at which the job's stream was last empty before this was read."""
+    error: int = 0
+    """The errno of the first write to the target that failed so far. EPIPE means that the reader has left."""
+    is_last: bool = False
+    """A copy that ends without such a chunk is that of a relay that was killed."""
 
 
 class Target:
     """Where the job's output belongs."""
 
     def __init__(self) -> None:
+        self.error = 0
         self._is_windows_console = is_windows_console(TARGET)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def write(self, data: bytes) -> bool:
-        """Write, and return whether anyone still reads. What a full disk or a lost terminal refuses is dropped."""
+        """Write, and return whether anyone still reads. After any other error the job goes on: a disk can be freed."""
         try:
             if self._is_windows_console:  # Only Python's own stream turns UTF-8 into console text.
                 sys.stdout.buffer.write(self._decoder.decode(data).encode())
@@ -74,8 +63,45 @@ class Target:
                 write_all(TARGET, data)
         except OSError as error:
             # Windows reports a closed pipe as EINVAL.
-            return not isinstance(error, ConnectionError) and error.errno != errno.EINVAL
+            reader_left = isinstance(error, ConnectionError) or error.errno == errno.EINVAL
+            self.error = self.error or (errno.EPIPE if reader_left else error.errno or errno.EIO)
+            return not reader_left
         return True
+
+
+class Copier:
+    """Sends the doctor its copy. What a stopped or dead doctor doesn't take is dropped, so that the job goes on."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._chunks: queue.Queue[Chunk] = queue.Queue(MAX_QUEUED_CHUNKS)
+        self._chunks.put(Chunk())
+        self._is_stalled = False
+        self._is_closed = threading.Event()
+        threading.Thread(target=self._send_all).start()
+
+    def add(self, chunk: Chunk) -> None:
+        try:
+            self._chunks.put(chunk, block=not self._is_stalled, timeout=STALLED_SECONDS)
+            self._is_stalled = False
+        except queue.Full:
+            self._is_stalled = True
+
+    def close(self) -> None:
+        """Have the copy closed after what is queued."""
+        self._is_closed.set()
+        with contextlib.suppress(queue.Full):
+            self._chunks.put_nowait(Chunk())
+
+    def _send_all(self) -> None:
+        while not (self._is_closed.is_set() and self._chunks.empty()):
+            self._send(self._chunks.get())
+        self._send(Chunk(is_last=True))
+        os.close(COPY)
+
+    def _send(self, chunk: Chunk) -> None:
+        with contextlib.suppress(OSError):
+            write_all(COPY, marshal.dumps(tuple(chunk._replace(error=self._target.error))))
 
 
 def is_windows_console(descriptor: int) -> bool:
@@ -114,6 +140,10 @@ if sys.platform == "win32":
                 return ready
             time.sleep(POLL_SECONDS)
 
+    def wait_for_output(command_ended: int) -> list[int]:
+        """Wait until the job has written or the command has ended, and return which."""
+        return readable([SOURCE, command_ended], wait=True)
+
     def _is_readable(descriptor: int) -> bool:
         try:
             return bool(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor), 0)[0])
@@ -134,11 +164,43 @@ else:
         """Those of the descriptors that have data or are closed."""
         return select.select(descriptors, [], [], None if wait else 0)[0]
 
+    class TerminalModes:
+        """Gives the real terminal the modes that the job sets on its own.
+
+        curses sets them through standard output, and reads its keys from standard input, which is the real terminal.
+        """
+
+        def __init__(self) -> None:
+            self._modes = termios.tcgetattr(SOURCE)
+
+        def follow(self) -> None:
+            with contextlib.suppress(termios.error):
+                modes = termios.tcgetattr(SOURCE)
+                if modes != self._modes:
+                    self._modes = modes
+                    processes_output = termios.tcgetattr(TARGET)[1] & termios.OPOST  # The job's terminal leaves that.
+                    termios.tcsetattr(TARGET, termios.TCSANOW, [modes[0], modes[1] | processes_output, *modes[2:]])
+
+    @functools.lru_cache(maxsize=None)
+    def _terminal_modes() -> TerminalModes | None:
+        return TerminalModes() if os.isatty(SOURCE) else None
+
+    def wait_for_output(command_ended: int) -> list[int]:
+        """Wait until the job has written or the command has ended, and return which. Nothing tells of new modes."""
+        modes = _terminal_modes()
+        while True:
+            ready = select.select([SOURCE, command_ended], [], [], MODES_POLL_SECONDS if modes else None)[0]
+            if modes:
+                modes.follow()
+            if ready:
+                return ready
+
     def prepare(handle: int) -> int:
         """Become deaf to signals, follow the terminal's size, and return a descriptor low enough for `select`."""
         signal.signal(signal.SIGWINCH, _copy_terminal_size)
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGWINCH})
         _copy_terminal_size()
+        _terminal_modes()
         return os.dup(handle)
 
     def _copy_terminal_size(*_: object) -> None:
@@ -148,26 +210,29 @@ else:
 
 def carry_commands_output(command_ended: int, target: Target, copier: Copier) -> bool:
     """Carry and copy all that is written until the command ends. Return whether there may be more."""
-    bytes_after_end = 0
+    bytes_after_end, empty_at = 0, 0.0
     while bytes_after_end < MAX_PENDING_BYTES:  # A background worker may never leave the pipe empty.
-        has_ended = command_ended in readable([SOURCE, command_ended], wait=True)
+        has_ended = command_ended in wait_for_output(command_ended)
         if has_ended and not readable([SOURCE], wait=False):
             break
-        data = read()
-        copier.add(data)
-        if not data or not target.write(data):
+        chunk, now = Chunk(read(), empty_at), time.time()
+        if not readable([SOURCE], wait=False):
+            empty_at = now
+        has_a_reader = bool(chunk.data) and target.write(chunk.data)
+        copier.add(chunk)
+        if not has_a_reader:
             return False
         if has_ended:
-            bytes_after_end += len(data)
+            bytes_after_end += len(chunk.data)
     return True
 
 
 def main() -> None:
     """Carry the stream until it ends or its reader leaves. Closing it then gives the job its broken pipe."""
     command_ended = prepare(int(sys.argv[1]))
-    target, copier = Target(), Copier()
+    target = Target()
+    copier = Copier(target)
     try:
-        os.write(COPY, b"\0")
         is_open = carry_commands_output(command_ended, target, copier)
     finally:
         copier.close()

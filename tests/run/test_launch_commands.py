@@ -183,7 +183,7 @@ def report_with(change, proof="passed"):
     ],
 )
 def test_what_fix_refuses(report, job):
-    assert choose_fix(report, job, RULES) is None
+    assert choose_fix(report, job, RULES) == (Change(), [])
 
 
 def test_each_node_applies_its_own_part():

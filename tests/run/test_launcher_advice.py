@@ -115,7 +115,7 @@ def test_a_value_arrives_unchanged_through_deepspeeds_file(launchers, two_hosts)
 def test_fix_sets_a_variable_over_ssh_only_where_the_hook_takes_it_there(launchers, two_hosts):
     launchers.write(".deepspeed_env", "GLOO_SOCKET_IFNAME=eth7\n")
     refused = launchers.run(OVER_PDSH, two_hosts[0], "--fix --no-hook", GLOO_SOCKET_IFNAME="eth7")
-    assert "the command was not run" in refused.err
+    assert "no change that --fix can make was proved" in refused.err
     assert ".deepspeed_env" in refused.out + refused.err
     done = launchers.run(OVER_PDSH, two_hosts[0], "--fix")
     assert ranks_got("GLOO_SOCKET_IFNAME", done) == ["eth0"] * 2

@@ -154,7 +154,7 @@ def test_code_that_does_without_nccl_is_told_the_truth_and_gets_no_advice(tmp_pa
     write_job(tmp_path, DOES_WITHOUT_NCCL)
     done = here(tmp_path)[1]()
     assert_trained(done)
-    assert "uses Gloo where" in done.err
+    assert "uses Gloo where" not in done.err
     assert advice_in(done) == ""
 
 

@@ -99,7 +99,7 @@ def test_a_script_that_tries_nccl_and_falls_back_is_not_stopped(script, tmp_path
     """
     done = script(f"{sys.executable} job.py", job=job)()
     assert (done.exit_code, done.out) == (0, "gloo\n")
-    assert "the job goes on unchanged" in done.err
+    assert "the job goes on, since" in done.err
 
 
 @lab

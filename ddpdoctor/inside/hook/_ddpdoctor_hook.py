@@ -13,7 +13,7 @@ HERE = os.path.dirname(os.path.abspath(__file__))
 FOLDER = "PYTHONDDPDOCTOR_FOLDER"
 """The variable that names the job's own temporary folder."""
 PATCHES = "PYTHONDDPDOCTOR_PATCHES"
-"""The variable that lists the patches to apply, each as its name, file and function."""
+"""The variable that lists the patches to apply, each as its name, file, function, and what it does."""
 RUN = "PYTHONDDPDOCTOR_RUN"
 """The variable that says how to call the doctor, and what it has examined. Without it the hook only patches."""
 ALONE_ON_PATH = "PYTHONDDPDOCTOR_ALONE_ON_PATH"

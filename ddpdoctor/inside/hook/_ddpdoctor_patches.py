@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -19,16 +20,17 @@ PYTHONS_OWN = (os.path.dirname(os.__file__), os.path.join(sys.prefix, "bin"), os
 PACKAGE = "_ddpdoctor_patch_"
 """How the name of the package starts that a patch's folder is loaded as."""
 
-_applied: set[str] = set()
+_applied: dict[str, str] = {}
+"""What each patch does, by its name."""
 _told: set[str] = set()
 
 
 def apply_all() -> None:
     """Apply the patches that the hook's variable lists and that this process doesn't have yet."""
-    for name, file, function in doctor.read_variable(hook.PATCHES) or ():
+    for name, file, function, does in doctor.read_variable(hook.PATCHES) or ():
         if name in _applied:
             continue
-        _applied.add(name)
+        _applied[name] = does
         try:
             patch = getattr(_load(file), function)
             offered: dict[str, Any] = {"tell": _tell_fired, "after_import": _after_import}
@@ -39,6 +41,7 @@ def apply_all() -> None:
             _tell_fault(name, error)
         else:
             if "tell" not in extra:  # Nothing more will be heard of it, so it counts as having acted.
+                _say_once(name)
                 doctor.tell("fired", patch=name, call="", location=None, through=[], details={})
 
 
@@ -71,6 +74,13 @@ def on_load(module: Any) -> None:
             _tell_fault(patch, error)
 
 
+def _say_once(patch: str) -> None:
+    """Say that a patch acts, unless a process of this node has. `ddpdoctor run` may have ended, as under sbatch."""
+    if hook.RUN in os.environ:
+        with contextlib.suppress(OSError), open(os.path.join(doctor.folder(), f"said.{patch}"), "x"):
+            os.write(2, f"ddpdoctor run --fix {_applied[patch]}.\n".encode())
+
+
 def _tell_fired(patch: str, call: str, **details: Any) -> None:
     """Report that a patch changed a call, once for each place. It never raises into the job."""
     try:
@@ -78,6 +88,7 @@ def _tell_fired(patch: str, call: str, **details: Any) -> None:
         place = ascii([patch, call, location])
         if place not in _told:
             _told.add(place)
+            _say_once(patch)
             path = {"through": packages_of(modules), "called": "".join(modules[-1:])}
             doctor.tell("fired", patch=patch, call=call, location=location, details=details, **path)
     except Exception:

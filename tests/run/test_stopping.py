@@ -1,0 +1,109 @@
+"""`run` stops a job only for a fault that the job's own code can't undo, and then says how to go on."""
+
+import re
+import socket
+import sys
+
+import pytest
+
+from ddpdoctor import free_port
+from tests.lab.doctor import DOCTOR, doctor, run
+from tests.lab.jobs import TORCHRUN
+
+lab = pytest.mark.lab
+SETS_ITS_OWN = """
+import os
+os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="{port}", GLOO_SOCKET_IFNAME="lo")
+import torch.distributed as dist
+dist.init_process_group("{backend}", rank=0, world_size=1)
+print("trained")
+"""
+WITHOUT_A_TEMPORARY_FOLDER = (
+    'for folder in /tmp /var/tmp; do mount -t tmpfs -o ro none $folder; done; cd /proc; unset TMPDIR; exec "$@"'
+)
+
+
+@pytest.fixture
+def busy_port():
+    with socket.create_server(("", 0)) as listener:
+        yield listener.getsockname()[1]
+
+
+def script(folder, text):
+    (folder / "job.py").write_text(text)
+    return folder / "job.py"
+
+
+def sets_its_own(folder, backend="gloo"):
+    return script(folder, SETS_ITS_OWN.format(port=free_port(), backend=backend))
+
+
+@pytest.mark.parametrize("env", [{"WORLD_SIZE": 2}, {"RANK": 0}, {"GLOO_SOCKET_IFNAME": "eth9"}], ids=str)
+def test_a_script_that_only_prints_is_run(tmp_path, env):
+    done = doctor("run", "--passive", "--", sys.executable, script(tmp_path, "print('ran')"), env=env)
+    assert (done.exit_code, done.out) == (0, "ran\n")
+
+
+def test_a_python_without_torch_is_run(tmp_path):
+    run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"])
+    done = doctor("run", "--", tmp_path / "venv/bin/python", script(tmp_path, "print('ran')"))
+    assert (done.exit_code, done.out) == (0, "ran\n")
+
+
+def test_standard_output_holds_one_report_of_a_job_that_goes_on_after_an_error():
+    done = doctor("run", "--json", "--passive", "--only=network", "--", sys.executable, "-c", "", env={"RANK": 0})
+    assert (done.exit_code, done.codes) == (0, ["missing-launcher-env"])
+
+
+@lab
+def test_a_script_that_sets_its_own_port_is_run(tmp_path, busy_port):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": busy_port}
+    done = doctor("run", "--budget=0", "--", sys.executable, sets_its_own(tmp_path), env=env)
+    assert (done.exit_code, done.out) == (0, "trained\n")
+
+
+@lab
+@pytest.mark.parametrize("wrapper", [[], ["nice"]], ids=["directly", "behind a wrapper"])
+def test_a_rank_that_sets_its_own_interface_is_run(tmp_path, wrapper):
+    job = "import os, torch.distributed as d; os.environ['GLOO_SOCKET_IFNAME'] = 'lo'; d.init_process_group('gloo')"
+    command = [*wrapper, *TORCHRUN, "--standalone", script(tmp_path, f"{job}; print('trained')")]
+    done = doctor("run", "--budget=0", "--", *command, env={"GLOO_SOCKET_IFNAME": "ib9"})
+    assert (done.exit_code, done.out) == (0, "trained\n")
+
+
+@lab
+def test_a_job_that_goes_on_after_an_error_still_gets_its_patches(tmp_path, cpu_build):
+    done = doctor("run", "--fix", "--", sys.executable, sets_its_own(tmp_path, "nccl"), env={"RANK": 0})
+    assert (done.exit_code, done.out) == (0, "trained\n")
+
+
+@lab
+def test_a_launcher_that_would_fail_is_stopped_and_the_flag_that_is_named_starts_it(tmp_path, busy_port):
+    command = ["--budget=0", "--", *TORCHRUN, f"--master-port={busy_port}", script(tmp_path, "")]
+    stopped = doctor("run", *command)
+    assert "the command was not run" in stopped.err
+    started = doctor("run", *re.search(r"--ignore [\w,-]+", stopped.err)[0].split(), *command)
+    assert "Traceback" in started.err
+
+
+def test_strict_stops_any_job_and_the_flag_that_is_named_starts_it(tmp_path):
+    command = ["--strict", "--passive", "--only=network", "--", sys.executable, script(tmp_path, "print('ran')")]
+    stopped = doctor("run", *command, env={"WORLD_SIZE": 2})
+    assert stopped.exit_code == 1
+    started = doctor("run", *re.search(r"--ignore [\w,-]+", stopped.err)[0].split(), *command, env={"WORLD_SIZE": 2})
+    assert started.out == "ran\n"
+
+
+@pytest.mark.parametrize("closed", [">&-", ">&- <&-"])
+def test_a_job_runs_with_its_standard_output_closed(closed):
+    done = run(["sh", "-c", f'"$@" {closed}', "sh", *DOCTOR, "run", "--", "sh", "-c", "echo out; echo ran >&2"])
+    assert (done.exit_code, done.err.splitlines()[0]) == (0, "ran")
+
+
+@pytest.mark.parametrize(
+    "job", [["sh", "-c", "echo ran"], [sys.executable, "-c", "print('ran')"]], ids=["sh", "python"]
+)
+def test_a_job_runs_without_a_temporary_folder(job):
+    done = doctor("run", "--", *job, within=["unshare", "-rm", "sh", "-ec", WITHOUT_A_TEMPORARY_FOLDER, "sh"])
+    assert (done.exit_code, done.out) == (0, "ran\n")
+    assert "set TMPDIR" in done.err
