@@ -218,8 +218,15 @@ class Reporter:
 
     def _dump_flight_records(self, uses_nccl: bool, with_frames: bool) -> None:
         native = sys.modules["torch"]._C._distributed_c10d
-        dump = (native._dump_nccl_trace if uses_nccl else native._dump_fr_trace)(True, with_frames, False)
         names, ranks = dict(self._c10d._pg_names), dict(self._c10d._pg_group_ranks)
+        backends = (group._get_backend(device).name() for group in names for device in group._device_types)
+        nccl = next((backend for backend in backends if backend.startswith("nccl")), "nccl") if uses_nccl else None
+        if nccl == "nccl":
+            dump = native._dump_nccl_trace(True, with_frames, False)
+        elif nccl:  # From torch 2.15 it is "nccl2" or "nccl-lazy", with a recorder of that name.
+            dump = native._dump_fr_trace(True, with_frames, False, nccl)
+        else:
+            dump = native._dump_fr_trace(True, with_frames, False)
         members = {str(name): list(ranks[group]) for group, name in names.items() if group in ranks}
         self._replace("flight", json.dumps(members).encode() + b"\n" + dump)
 
