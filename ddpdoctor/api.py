@@ -32,7 +32,7 @@ from ddpdoctor.model.ranks import (
     StackFrame,
     named,
 )
-from ddpdoctor.model.remedy import Change, Remedy, SharedFix, Step
+from ddpdoctor.model.remedy import Caveat, Change, Remedy, SharedFix, Step
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.serialize import UNSAVED
 from ddpdoctor.model.shell import Shell
@@ -52,6 +52,7 @@ __all__ = [
     "UNSAVED",
     "Call",
     "Case",
+    "Caveat",
     "Change",
     "Collective",
     "Context",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
 from ddpdoctor import (
+    Caveat,
     Context,
     Facts,
     Finding,
@@ -23,9 +24,11 @@ from ddpdoctor import (
 from ..cluster.reachability import Links
 from .all_reduce import SECONDS_TO_CONFIRM, judge_trial
 
-SLOW_SECONDS = 1.0
-"""For an all-reduce of 4 MB."""
+SLOW_SECONDS = 0.2
+"""For an all-reduce of 4 MB, which takes 0.35 s at 100 Mbit/s. Without --deep, a shorter time may be noise."""
+FOUR_MB = 4 << 20
 TIMES_SLOWER = 4
+SLOW = Caveat("Works, but slowly")
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,15 @@ class Pairs(Section, id="pairs"):
     """The trials of each node with its neighbours on a ring."""
 
     pairs: tuple[Pair, ...]
+    is_deep: bool = False
+    """The times come from the large all-reduces of --deep."""
 
 
 def _seconds_of(trial: Trial) -> float:
-    """Return the time of the largest all-reduce, on the rank that it took longest."""
+    """Return the time that 4 MB take on the slowest rank. Under --deep, it is worked out from the largest size."""
+    if trial.passed and "all_reduces" in trial.ranks[0].notes:
+        size, seconds = trial.ranks[0].notes["all_reduces"][-1]
+        return float(seconds * FOUR_MB / size)
     times = [rank.notes.get("all_reduce_seconds") for rank in trial.ranks]
     return max((each for each in times if isinstance(each, float)), default=0.0)
 
@@ -75,18 +83,19 @@ def ring_rounds(nodes: Sequence[int]) -> list[list[tuple[int, int]]]:
 
 @probe(Pairs, scope="cluster")
 def probe_pairs(context: Context) -> Pairs:
-    """Try pairs of nodes, if the trial of all failed or was slow for no known reason."""
+    """Try pairs of nodes under --deep, or if the trial of all failed or was slow for no known reason."""
     trial, nodes = context.facts[ClusterTrial], [node.rank for node in context.cluster.nodes]
     if len(nodes) < 3:
         raise Unavailable("it takes three nodes to tell which one is at fault")
-    if context.failure_predicted("process-group") or (trial.passed and _seconds_of(trial) < SLOW_SECONDS):
+    seems_sound = trial.passed and not context.options.deep and _seconds_of(trial) < SLOW_SECONDS
+    if seems_sound or context.failure_predicted("process-group"):
         raise Unavailable("there is nothing to isolate")
     masters = {node: each.route_address or "" for node, each in context.facts[Links].addresses.items()}
     pairs = []
     for groups in ring_rounds(nodes):
         for group, tried in zip(groups, context.run_trials_among(groups, masters)):
             pairs.append(Pair(group, tried.result(), tried.passed, _seconds_of(tried)))
-    return Pairs(tuple(pairs))
+    return Pairs(tuple(pairs), context.options.deep)
 
 
 BAD_NODE = Problem(
@@ -101,13 +110,20 @@ SLOW_NODE = Problem(
     title="One node slows the all-reduce",
     why="Every step of training waits for the slowest rank.",
     remedies=[Remedy("compare its link speed and load with the other nodes', or leave it out.")],
+    explains=["slow-rank", "slow-link"],
+    caveat=SLOW,
 )
 
 
-def _in_every_bad_pair(is_bad: Mapping[tuple[int, int], bool]) -> list[int]:
-    """Return the nodes both of whose pairs are bad, provided that some pair is good."""
-    in_a_good_pair = {node for nodes, bad in is_bad.items() if not bad for node in nodes}
-    return sorted({node for nodes in is_bad for node in nodes} - in_a_good_pair) if in_a_good_pair else []
+def _cleared(pairs: Sequence[Pair], bad_pairs: Sequence[Pair]) -> set[int]:
+    """Return the nodes that are in a good pair."""
+    return {node for pair in pairs if pair not in bad_pairs for node in pair.nodes}
+
+
+def _at_fault(bad_pairs: Sequence[Pair], cleared: set[int]) -> list[int]:
+    """Return the nodes that spoil a pair with a cleared node. One that lies between two bad nodes may be sound."""
+    with_a_cleared_node = {node for pair in bad_pairs if cleared.intersection(pair.nodes) for node in pair.nodes}
+    return sorted(with_a_cleared_node - cleared)
 
 
 def _blaming_nodes(finding: Finding, nodes: Sequence[int], facts: Facts) -> Finding:
@@ -127,19 +143,35 @@ def cluster_all_reduce_works(facts: Facts) -> Iterator[Finding]:
 
 @check("pairs.isolation", scope="cluster")
 def no_node_stands_out(facts: Facts) -> Iterator[Finding]:
-    """When the all-reduce fails or is slow, pairs of nodes show which one is at fault."""
+    """When the all-reduce fails or is slow, and under --deep, pairs of nodes show which one is at fault."""
     pairs = facts[Pairs].pairs
-    bad = _in_every_bad_pair({pair.nodes: not pair.passed for pair in pairs})
+    failed = [pair for pair in pairs if not pair.passed]
+    bad = _at_fault(failed, _cleared(pairs, failed))
     if bad:
-        failed = [f"Nodes {pair.nodes[0]} and {pair.nodes[1]}: {pair.result}." for pair in pairs if not pair.passed]
-        others = count(len(pairs) - len(failed), "other pair")
-        summary = f"Every pair with {numbered('node', bad)} failed; {others} passed."
-        yield _blaming_nodes(BAD_NODE.error(summary, *failed[:4]), bad, facts)
-    elif all(pair.passed for pair in pairs):
-        fastest = min(pair.seconds for pair in pairs)
-        limit = max(SLOW_SECONDS, TIMES_SLOWER * fastest)
-        slow = _in_every_bad_pair({pair.nodes: pair.seconds >= limit for pair in pairs})
-        if slow:
-            slowest = max(pair.seconds for pair in pairs)
-            summary = f"4 MB took {slowest:.1f} s with {numbered('node', slow)}, and {fastest:.2f} s without."
-            yield _blaming_nodes(SLOW_NODE.warning(summary), slow, facts)
+        results = [f"Nodes {pair.nodes[0]} and {pair.nodes[1]}: {pair.result}." for pair in failed]
+        summary = (
+            f"Every pair with {numbered('node', bad)} failed; {count(len(pairs) - len(failed), 'other pair')} passed."
+        )
+        yield _blaming_nodes(BAD_NODE.error(summary, *results[:4]), bad, facts)
+    elif not failed:
+        yield from _slow_nodes(facts)
+
+
+def _slow_nodes(facts: Facts) -> Iterator[Finding]:
+    """Compare with the fastest pair, since of three nodes a slow one is in most pairs."""
+    pairs = facts[Pairs].pairs
+    fastest = min(pair.seconds for pair in pairs)
+    limit = max(TIMES_SLOWER * fastest, 0 if facts[Pairs].is_deep else SLOW_SECONDS)
+    slow_pairs = [pair for pair in pairs if pair.seconds > limit]
+    cleared = _cleared(pairs, slow_pairs)
+    slow = _at_fault(slow_pairs, cleared)
+    if not slow:
+        return
+    slowest = max(pair.seconds for pair in pairs)
+    times = f"4 MB took up to {slowest:.3g} s"
+    if 2 * len(cleared) > len(pairs):  # A ring has as many pairs as nodes.
+        summary = f"{times} with {numbered('node', slow)}, and {fastest:.3g} s in the fastest other pair."
+        yield _blaming_nodes(SLOW_NODE.warning(summary), slow, facts)
+    else:
+        summary = f"{times}. Only {numbered('node', cleared)} are fast, with {fastest:.3g} s at best."
+        yield replace(SLOW_NODE.warning(summary), title="Several nodes slow the all-reduce")

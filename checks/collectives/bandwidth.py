@@ -26,7 +26,7 @@ from ..facts.limits import Limits
 from ..facts.placement import MIB, ROOM_FOR_A_CONTEXT, Placement
 from ..inside.deep import load_one_batch, measure_bandwidth, train_one_step
 from ..remedies.install import is_for_other_gpus
-from .across_nodes import ClusterTrial
+from .across_nodes import SLOW, ClusterTrial
 
 LARGEST_ALL_REDUCE = 256 * MIB
 ENDS = (("slowest", 0), ("fastest", -1))
@@ -155,12 +155,14 @@ SLOW_RANK = Problem(
     title="One rank is much slower than the others",
     why="Every collective waits for it.",
     remedies=_fix_slow_rank_or_link,
+    caveat=SLOW,
 )
 SLOW_LINK = Problem(
     code="slow-link",
     title="One pair of ranks is much slower than the others",
     why="A collective that uses this link goes at its pace.",
     remedies=_fix_slow_rank_or_link,
+    caveat=SLOW,
 )
 
 

@@ -10,6 +10,7 @@ from ddpdoctor import (
     LOOPBACK,
     NO_LAUNCHER,
     Case,
+    Caveat,
     Change,
     EnvVar,
     Facts,
@@ -34,6 +35,9 @@ from ..remedies.permanent import edit_the_code, upgrade_steps
 from ..remedies.rendezvous import file_store, unused_port
 
 USE_LIBUV = EnvVar("USE_LIBUV", read_after_import=True, peers_may_set=True)
+NO_TORCHRUN = Caveat(
+    "Ready without torchrun", Step("torchrun will fail. Start it with:", code=("ddpdoctor run --fix -- torchrun ...",))
+)
 
 
 def _fix_libuv_not_built(case: Case) -> Iterator[Remedy]:
@@ -128,5 +132,6 @@ def store_can_be_made(facts: Facts) -> Iterator[Finding]:
     elif wanted == "1" and job.init.scheme != "file":
         yield LIBUV_NOT_BUILT.error("init_process_group can't make its store.", build.store_error or "")
     elif job.launcher == NO_LAUNCHER and job.started_by is None:
-        summary = "Scripts that start their own ranks work, but torchrun and the launchers built on it will fail."
-        yield LIBUV_NOT_BUILT.warning(summary, only_torchrun=True)
+        summary = "torchrun and the launchers built on it will fail. Scripts that start their own ranks need no libuv."
+        finding = LIBUV_NOT_BUILT.warning(summary, only_torchrun=True)
+        yield finding if job.can_be_patched else replace(finding, caveat=NO_TORCHRUN)

@@ -5,7 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterator
 
-from ddpdoctor import Case, Change, Facts, Finding, Patch, Problem, Remedy, Signature, Trial, backends_in, check
+from ddpdoctor import (
+    Case,
+    Caveat,
+    Change,
+    Facts,
+    Finding,
+    Patch,
+    Problem,
+    Remedy,
+    Signature,
+    Step,
+    Trial,
+    backends_in,
+    check,
+)
 from ddpdoctor.logs import NextFailure
 
 from ..facts.host import Host
@@ -24,17 +38,23 @@ OPTIONAL_BACKENDS = ("gloo", "mpi", "ucc", "xccl")
 GLOO_FOR_NCCL = Patch(
     "gloo-for-nccl", "uses Gloo where the code asks for NCCL, which this torch lacks", gloo_for_nccl, edit_the_code
 )
+ONLY_GLOO = Caveat("Ready for Gloo", Step("Code that asks for NCCL will fail."))
+ONLY_GLOO_OR_FIX = Caveat(
+    "Ready for Gloo",
+    Step("Code that asks for NCCL will fail. Start it with:", code=("ddpdoctor run --fix -- YOUR COMMAND",)),
+)
 
 
 def _fix_nccl_not_built(case: Case) -> Iterator[Remedy]:
     """Advise Gloo, and where NCCL exists for the system, a CUDA build."""
     when = Change() if case.job.uses("nccl") else Change(backend="nccl")
-    gpus, build = case.facts.get(Gpus), case.facts.get(TorchBuild)
-    # With a CPU build beside a GPU, Gloo would get the job going, on the CPU.
-    if not (gpus and gpus.gpus and build and build.kind == "CPU"):
+    gpus = case.facts.get(Gpus)
+    if _fix_supplies_gloo(case.facts):
         yield from with_gaps_filled(patching(case, GLOO_FOR_NCCL, when))
     if case.system in SYSTEMS_WITHOUT_NCCL:
-        yield _with_fix(use_gloo(case, "cure", when), case)
+        gloo = _with_fix(use_gloo(case, "cure", when), case)
+        cannot_start = case.system == "Windows" and gloo_has_no_transport(case.release("torch") or ())
+        yield replace(gloo, summary="first install a torch whose Gloo starts, then use Gloo.") if cannot_start else gloo
         yield from do_without_a_launcher(case)
         if case.system == "Windows":
             yield Remedy("for NCCL's speed, run the job in WSL 2 or on Linux.", kind="workaround")
@@ -42,6 +62,12 @@ def _fix_nccl_not_built(case: Case) -> Iterator[Remedy]:
     remedies = [install_cuda_build(case), _with_fix(use_gloo(case, "workaround", when), case)]
     yield from reversed(remedies) if gpus and not gpus.gpus else remedies
     yield from do_without_a_launcher(case)
+
+
+def _fix_supplies_gloo(facts: Facts) -> bool:
+    """Not to a CPU build beside a GPU, where Gloo would get the job going, on the CPU."""
+    gpus, build = facts.get(Gpus), facts.get(TorchBuild)
+    return not (gpus and gpus.gpus and build and build.kind == "CPU")
 
 
 def _with_fix(remedy: Remedy, case: Case) -> Remedy:
@@ -128,7 +154,9 @@ def nccl_is_built(facts: Facts) -> Iterator[Finding]:
     if facts.job.uses("nccl"):
         yield NCCL_NOT_BUILT.error(summary)
     elif facts.job.backend is None and (system or (gpus and gpus.gpus) or facts.job.can_be_patched):
-        yield NCCL_NOT_BUILT.warning(f"{summary} Most training code asks for NCCL and will fail.")
+        finding = NCCL_NOT_BUILT.warning(f"{summary} Most training code asks for NCCL and will fail.")
+        with_fix = None if facts.job.can_be_patched else ONLY_GLOO_OR_FIX
+        yield replace(finding, caveat=with_fix if _fix_supplies_gloo(facts) else ONLY_GLOO)
 
 
 @check("torch.backend", needs="torch.distributed")

@@ -162,6 +162,7 @@ class Incoming:
             nodes=finding.nodes,
             ranks=finding.ranks,
             stage=finding.stage and word(finding.stage),
+            caveat=problem.caveat if problem else None,
         )
 
     def _key_facts(self, examined: Examined, call_id: str) -> dict[str, str]:

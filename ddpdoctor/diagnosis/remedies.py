@@ -18,6 +18,7 @@ from ddpdoctor.model.words import count, numbered
 
 NAME_THE_MASTER = ("MASTER_ADDR", "MASTER_PORT", "--master-addr", "--master-port", "--rdzv-endpoint")
 """The settings that all nodes have to change together, though only one has the fault."""
+IN_THE_CODE = "Where the code calls torch.distributed itself:"
 
 
 def advise(finding: Finding, case: Case) -> Finding:
@@ -29,6 +30,8 @@ def advise(finding: Finding, case: Case) -> Finding:
         return finding
     case = replace(case, details=finding.details)
     offered = finding.problem.remedies
+    if finding.caveat and finding.caveat.next_step:
+        finding = replace(finding, caveat=replace(finding.caveat, next_step=as_typed(finding.caveat.next_step, case)))
     remedies = offered(case) if callable(offered) else offered
     return replace(finding, remedies=tuple(_spelled_out(each, case) for each in remedies if _can_be_made(each, case)))
 
@@ -43,13 +46,21 @@ def advise_safely(finding: Finding, case: Case, checks: list[CheckResult]) -> Fi
 
 
 def best_remedies_first(finding: Finding) -> Finding:
-    """Sort the remedies that were tried in vain last, and drop guesses that were never tried."""
+    """The finding after its proof: remedies that were tried in vain come last, and untried guesses are dropped."""
 
     def in_vain(remedy: Remedy) -> tuple[bool, bool]:
         return remedy.proof == "failed", remedy.proof == "not-tried" and bool(remedy.proof_detail)
 
     shown = [remedy for remedy in finding.remedies if remedy.proof != "not-tried" or not remedy.guess]
-    return replace(finding, remedies=tuple(sorted(shown, key=in_vain)))
+    return replace(finding, remedies=tuple(sorted(map(_with_the_call_that_passed, shown), key=in_vain)))
+
+
+def _with_the_call_that_passed(remedy: Remedy) -> Remedy:
+    """A proof can add another fault's fix to the Change, and both may be arguments of `init_process_group`."""
+    if not (remedy.proof == "passed" and remedy.change and remedy.change.init_method):
+        return remedy
+    call = Step(IN_THE_CODE, code=(_init_call(remedy.change),))
+    return replace(remedy, steps=tuple(call if step.text == IN_THE_CODE else step for step in remedy.steps))
 
 
 def _launcher_for(remedy: Remedy, case: Case) -> Launcher:
@@ -97,7 +108,7 @@ def _steps_on(nodes: str | None, change: Change, case: Case, launcher: Launcher)
         yield Step(f"Before you start the job{'' if case.job.over_ssh else where}{shell}:", assignments)
         yield from steps_over_ssh(replace(change, env=settings.env), case)
     if change.backend or change.init_method:
-        yield Step("Where the code calls torch.distributed itself:", code=(_init_call(change),))
+        yield Step(IN_THE_CODE, code=(_init_call(change),))
     if change.nproc_per_node and not (case.job.users_launcher and settings.flags):
         yield Step(f"Start {count(change.nproc_per_node, 'rank')}{where or ' on this node'}.")
     if settings.flags:

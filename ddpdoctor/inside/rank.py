@@ -10,7 +10,8 @@ import threading
 import time
 from typing import Any, Callable, Iterator
 
-ELEMENT_COUNTS = (1, 1024 * 1024)  # 4 bytes and 4 MB of float32
+# 4 bytes and 4 MB of float32. The best of three times counts: NCCL connects at first use, and a machine may be busy.
+ELEMENT_COUNTS = (1, *[1024 * 1024] * 3)
 # Small periods keep every sum exact in float32, for up to 25,000 ranks.
 POSITION_PERIOD = 13
 RANK_PERIOD = 97
@@ -32,9 +33,8 @@ def run(tell: Callable[..., None], plan: dict[str, Any]) -> None:
 
     tell(stage="all-reduce", backend=str(dist.get_backend()))
     # Every rank does every all-reduce, so that one with a wrong sum doesn't strand the others.
-    # NCCL connects each algorithm at its first use, so on GPUs the time that counts is that of a repeat.
-    counts = ELEMENT_COUNTS if device.type == "cpu" else (*ELEMENT_COUNTS, ELEMENT_COUNTS[-1])
-    mistakes = [_all_reduce(tell, torch, device, elements, rank, world_size) for elements in counts]
+    mistakes, timings = zip(*(_all_reduce(tell, torch, device, size, rank, world_size) for size in ELEMENT_COUNTS))
+    tell(all_reduce_seconds=min(timings[1:]))
     if any(mistakes):
         tell(wrong_sum=next(filter(None, mistakes)))
         return
@@ -101,8 +101,10 @@ def _join(tell: Callable[..., None], dist: Any, plan: dict[str, Any], rank: int,
     init_process_group(plan["backend"], init_method=plan["init_method"], rank=rank, world_size=world_size)
 
 
-def _all_reduce(tell: Callable[..., None], torch: Any, device: Any, elements: int, rank: int, world_size: int) -> str:
-    """Sum a tensor over all ranks, and return what is wrong with the result, or ""."""
+def _all_reduce(
+    tell: Callable[..., None], torch: Any, device: Any, elements: int, rank: int, world_size: int
+) -> tuple[str, float]:
+    """Sum a tensor over all ranks. Return what is wrong with the result, or "", and the seconds that it took."""
     tell(bytes=elements * 4)
     period = torch.arange(1, POSITION_PERIOD + 1, dtype=torch.float32)
     pattern = period.repeat(elements // POSITION_PERIOD + 1)[:elements]
@@ -110,13 +112,14 @@ def _all_reduce(tell: Callable[..., None], torch: Any, device: Any, elements: in
     started = time.perf_counter()
     torch.distributed.all_reduce(tensor)
     got = tensor.cpu()
-    tell(all_reduce_seconds=round(time.perf_counter() - started, 6))
+    seconds = round(time.perf_counter() - started, 6)
+    tell(all_reduce_seconds=seconds)
     expected = pattern * sum(each % RANK_PERIOD + 1 for each in range(world_size))
     if torch.equal(got, expected):
-        return ""
+        return "", seconds
     wrong = (got != expected).nonzero()
     first = int(wrong[0])
     return (
         f"{len(wrong)} of {elements} elements are wrong; "
         f"element {first} is {got[first].item():g} and should be {expected[first].item():g}"
-    )
+    ), seconds

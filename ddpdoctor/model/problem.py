@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, FrozenSet, Iterable, Literal, M
 from ddpdoctor.model.facts import Facts
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.launcher import NO_LAUNCHER, Launcher, launcher_info
-from ddpdoctor.model.remedy import Remedy
+from ddpdoctor.model.remedy import Caveat, Remedy
 from ddpdoctor.model.serialize import UNSAVED
 from ddpdoctor.model.signature import Signature, Tier, squash
 
@@ -100,6 +100,8 @@ class Problem(Contribution):
     """The first stage of a trial that it can break. A trial that passes then overrules an error."""
     explains: Sequence[str] = ()
     """Codes of the problems that this one brings about. Found together, they make one finding."""
+    caveat: Caveat | None = None
+    """For a problem whose warning matters to most jobs."""
 
     @property
     def key(self) -> str:
@@ -134,6 +136,7 @@ class Problem(Contribution):
             tier=self.tier,
             details=details,
             problem=self,
+            caveat=self.caveat,
         )
 
     def error(self, summary: str, /, *evidence: str, **details: Any) -> Finding:
@@ -179,6 +182,7 @@ class Finding:
     location: Optional[Location] = None
     topics: FrozenSet[str] = field(default=frozenset(), metadata=UNSAVED)
     """What it is about; see `about`."""
+    caveat: Optional[Caveat] = None
 
     def at(self, stage: str | None) -> Finding:
         """A copy that breaks this stage of a trial. With None, no trial can overrule it."""

@@ -84,6 +84,16 @@ class Step:
     code: Tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Caveat:
+    """Why a warning keeps a report from ending on a plain "Ready"."""
+
+    verdict: str
+    """It replaces that word, as "Ready for Gloo" does."""
+    next_step: Optional[Step] = None
+    """The report ends on it."""
+
+
 class SharedFix(ABC):
     """What one finding needs of a fix that several can ask for, such as another torch, so that they can agree."""
 

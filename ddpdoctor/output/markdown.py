@@ -52,6 +52,9 @@ def fenced(lines: Iterable[str], language: str = "text") -> str:
 def _blocks(report: Report) -> Iterator[str]:
     """Yield the report's paragraphs, tables and folds, the most important first."""
     yield f"## ddpdoctor: {escape(words.verdict_sentence(report))}"
+    for step in words.next_steps(report):
+        yield escape(step.text)
+        yield fenced((*step.commands, *step.code))
     yield escape(" · ".join((f"{report.tool.name} {report.tool.version}", *report.headline)))
     yield escape(f"{words.working_sentence(report)} {words.scope_sentences(report)}")
     yield table(("", "Subject", "Result"), [(SIGNS[row.status], row.title, row.detail) for row in report.subjects])

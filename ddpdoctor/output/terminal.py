@@ -105,6 +105,9 @@ def write_report(report: Report, stream: IO[str], verbose: bool = False) -> None
     page.prose(words.working_sentence(report), style="green")
     page.prose(words.verdict_sentence(report), style=f"bold {VERDICT_STYLES[report.verdict]}")
     page.prose(words.scope_sentences(report))
+    for step in words.next_steps(report):
+        page.prose(step.text, style="bold")
+        page.verbatim((*step.commands, *step.code), 2, "cyan")
     page.flush()
 
 

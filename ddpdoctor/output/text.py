@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from ddpdoctor.model.problem import Finding
-from ddpdoctor.model.remedy import Remedy
+from ddpdoctor.model.remedy import Caveat, Remedy, Step
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.trial import Rank
 from ddpdoctor.model.words import count, numbered
@@ -65,19 +65,31 @@ def verdict_sentence(report: Report) -> str:
     if crashed:
         counts.append(f"{count(crashed, 'check')} crashed")
     verdict = VERDICTS.get(report.tool.command, VERDICTS["check"])[report.verdict]
+    verdict = next((caveat.verdict for caveat in _caveats(report)), verdict)
     log = report.facts.get("log") if report.tool.command == "explain" else None
     ending = log.get("ending") if isinstance(log, dict) and "ranks" not in report.facts else None
     verdict, hint = LOG_ENDINGS.get((report.verdict, str(ending)), (verdict, ""))
     return f"{verdict}: {', '.join(counts)}.{hint}" if counts else f"{verdict}.{hint}"
 
 
+def next_steps(report: Report) -> list[Step]:
+    """What a report ends on, if the job is ready only under a condition."""
+    return [caveat.next_step for caveat in _caveats(report) if caveat.next_step]
+
+
+def _caveats(report: Report) -> list[Caveat]:
+    if report.tool.command != "check" or report.verdict != "warnings":
+        return []
+    return [finding.caveat for finding in report.findings if finding.caveat and finding.severity == "warning"]
+
+
 def one_line(report: Report) -> str:
     """The report in one line, for a job that is about to start."""
     warnings = ", ".join(finding.code for finding in report.findings if finding.severity == "warning")
     sentences = [verdict_sentence(report), warnings and f"See `ddpdoctor info` on {warnings}."]
-    return printable(
-        " ".join(filter(None, ["ddpdoctor:", *sentences, working_sentence(report), scope_sentences(report)]))
-    )
+    sentences += [working_sentence(report), scope_sentences(report)]
+    sentences += [part for step in next_steps(report) for part in (step.text, *step.commands, *step.code)]
+    return printable(" ".join(filter(None, ["ddpdoctor:", *sentences])))
 
 
 def scope_sentences(report: Report) -> str:

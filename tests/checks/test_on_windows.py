@@ -33,6 +33,7 @@ def test_1_7_1_meets_in_a_file_also_when_the_temporary_folder_has_an_awkward_nam
     assert (change["backend"], change["init_method"][:8]) == ("gloo", "file:///")
     assert_trained(machine.python(SCRIPT, "--spawn", change["backend"], change["init_method"]))
     assert not list((tmp_path / "José Ñ").iterdir())
+    assert 'init_method="file:///' in run.proved("nccl-not-built")["steps"][-1]["code"][0]
 
 
 @matrix
@@ -97,6 +98,14 @@ def test_1_11_0_has_no_nccl_and_the_report_survives_cp1252(windows, tmp_path):
     saved = windows("1.11.0").doctor("show", windows_path(tmp_path / "report é.json"), "--json")
     assert saved.codes == ["nccl-not-built", "gloo-unsupported-operation"]
     assert saved.proved("nccl-not-built")["change"]["backend"] == "gloo"
+
+
+@matrix
+def test_1_11_0_is_ready_only_for_gloo_and_the_report_ends_on_the_command(windows):
+    run = windows("1.11.0").doctor(PATIENT)
+    assert run.exit_code == 0
+    assert "Ready for Gloo: 2 warnings." in run.out
+    assert run.out.rstrip().endswith("python.exe -m ddpdoctor run --fix -- YOUR COMMAND"), run.out
 
 
 @matrix

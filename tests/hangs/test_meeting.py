@@ -16,9 +16,16 @@ from ddpdoctor.util.sockets import free_port
 from tests.lab.peers import PATIENCE, MockNode
 
 RANK_0_OF_4_NODES = {
-    "RANK": "0", "WORLD_SIZE": "4", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1",
-    "GROUP_RANK": "0", "GROUP_WORLD_SIZE": "4", "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500",
-    "TORCHELASTIC_RUN_ID": "run-7", "TORCHELASTIC_USE_AGENT_STORE": "True",
+    "RANK": "0",
+    "WORLD_SIZE": "4",
+    "LOCAL_RANK": "0",
+    "LOCAL_WORLD_SIZE": "1",
+    "GROUP_RANK": "0",
+    "GROUP_WORLD_SIZE": "4",
+    "MASTER_ADDR": "10.77.0.1",
+    "MASTER_PORT": "29500",
+    "TORCHELASTIC_RUN_ID": "run-7",
+    "TORCHELASTIC_USE_AGENT_STORE": "True",
 }
 
 

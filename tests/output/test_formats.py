@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from ddpdoctor import Change, Finding, Remedy, Report, Step, UsageError
+from ddpdoctor import Caveat, Change, Finding, Remedy, Report, Step, UsageError
 from ddpdoctor.model.report import Configuration, Subject, Tool
 from ddpdoctor.output.files import refuse_unwritable, write_atomically
 from ddpdoctor.output.markdown import to_markdown
@@ -147,3 +147,33 @@ def test_a_link_is_written_through_and_a_folder_is_refused(tmp_path):
     assert (tmp_path / "real.json").read_text() == "new"
     with pytest.raises(UsageError, match="folder"):
         refuse_unwritable(str(tmp_path))
+
+
+CAVEAT = Caveat("Ready for Gloo", Step("NCCL will fail. Start it with:", code=(COMMAND,)))
+CONDITIONAL = replace(REPORT, verdict="warnings", findings=(Finding("a", "warning", "No NCCL.", caveat=CAVEAT),))
+
+
+def last_lines(report):
+    text = io.StringIO()
+    write_report(report, text)
+    return text.getvalue().splitlines()[-4:]
+
+
+def test_a_caveat_replaces_ready_and_the_terminal_ends_on_its_command():
+    assert last_lines(CONDITIONAL) == [
+        "Ready for Gloo: 1 warning.",
+        "Not tested: other machines.",
+        "NCCL will fail. Start it with:",
+        f"  {COMMAND}",
+    ]
+
+
+def test_markdown_starts_with_a_caveat_and_its_command():
+    heading, _, command = to_markdown(CONDITIONAL).split("\n\n")[:3]
+    assert heading == "## ddpdoctor: Ready for Gloo: 1 warning."
+    assert COMMAND in command
+
+
+@pytest.mark.parametrize("verdict", ["not-ready", "incomplete"])
+def test_a_caveat_softens_no_worse_verdict(verdict):
+    assert "Ready for" not in "".join(last_lines(replace(CONDITIONAL, verdict=verdict)))

@@ -76,3 +76,32 @@ def test_a_bad_node_names_its_rank_only_if_it_has_just_one(per_node, blamed):
     trial = ClusterTrial("gloo", "cpu", "none", len(ranks), False, "all-reduce", nnodes=5, ranks=ranks)
     [finding] = no_node_stands_out(pairs(lambda pair: (2 not in pair, 0.1)).replacing(trial))
     assert finding.ranks == blamed
+
+
+def ring_with(size, outcome, **fields):
+    tried = [Pair(pair, "", *outcome(set(pair))) for disjoint in ring_rounds(range(size)) for pair in disjoint]
+    return list(no_node_stands_out(machine(Pairs(tuple(tried), **fields), nnodes=size)))
+
+
+@pytest.mark.parametrize("size", [3, 4, 5, 8, 33])
+def test_one_slow_node_is_named_among_any_number(size):
+    for slow in range(size):
+        [finding] = ring_with(size, lambda pair, slow=slow: (True, 0.35 if slow in pair else 0.005))
+        assert finding.nodes == (slow,)
+
+
+@pytest.mark.parametrize("bad_outcome", [(True, 2.0), (False, 0.0)], ids=["slow", "failing"])
+def test_a_sound_node_between_two_bad_ones_is_not_named(bad_outcome):
+    [finding] = ring_with(8, lambda pair: bad_outcome if pair & {1, 3} else (True, 0.01))
+    assert finding.nodes == (1, 3)
+
+
+def test_where_most_pairs_are_slow_no_node_is_named():
+    [finding] = ring_with(6, lambda pair: (True, 0.01 if pair == {0, 1} else 2.0))
+    assert finding.nodes == ()
+
+
+@pytest.mark.parametrize(("is_deep", "codes"), [(False, []), (True, ["slow-node"])])
+def test_milliseconds_count_only_under_deep(is_deep, codes):
+    found = ring_with(3, lambda pair: (True, 0.035 if 2 in pair else 0.003), is_deep=is_deep)
+    assert [finding.code for finding in found] == codes

@@ -48,3 +48,20 @@ def test_on_linux_beside_a_gpu_the_cuda_build_comes_first_and_fix_keeps_the_job_
     offered = remedies(nccl_is_built(facts)[0], facts, system="Linux")
     assert "CUDA" in offered[0].summary
     assert not any(remedy.change and remedy.change.patches for remedy in offered)
+
+
+def test_where_gloo_cannot_start_the_advice_is_not_just_to_use_it():
+    facts = machine(WINDOWS, replace(CPU_BUILD, version="2.10.0"))
+    offered = remedies(nccl_is_built(facts)[0], facts, system="Windows", packages={"torch": "2.10.0"})
+    assert offered[0].summary == "first install a torch whose Gloo starts, then use Gloo."
+
+
+def test_beside_a_gpu_a_cpu_build_does_not_end_on_a_fix_that_leaves_it_alone():
+    [finding] = nccl_is_built(machine(CPU_BUILD, gpus=cards(1)))
+    assert finding.caveat.verdict == "Ready for Gloo"
+    assert finding.caveat.next_step.code == ()
+
+
+def test_under_fix_a_job_without_nccl_is_simply_ready():
+    [finding] = nccl_is_built(machine(WINDOWS, can_be_patched=True))
+    assert finding.caveat is None
