@@ -87,7 +87,9 @@ def _has_cuda_all_reduce(series: tuple[int, ...]) -> bool:
 GLOO_UNSUPPORTED_OPERATION = Problem(
     code="gloo-unsupported-operation",
     title="This Gloo lacks operations that NCCL has",
-    why="Code that was written for NCCL starts on Gloo, and then fails at the first such call.",
+    why="Code that was written for NCCL starts on Gloo, and then fails at the first such call. Some calls give "
+    "another result and no error: reduce overwrites the other ranks' tensors, a sum of bools is not their OR, and "
+    "non-contiguous tensors get wrong values.",
     signatures=[
         Signature(
             r"no support for _?allgather_base in Gloo process group",

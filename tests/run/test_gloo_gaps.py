@@ -9,21 +9,22 @@ from ddpdoctor import free_port
 from ddpdoctor.plugins.patches import hook_variables
 from ddpdoctor_checks.inside.gloo import gaps
 from ddpdoctor_checks.remedies.gloo_gaps import FILL_GLOO_GAPS
-from tests.lab.doctor import LAB, finish, run, start
+from tests.lab.doctor import LAB, doctor, finish, run, start
 from tests.lab.windows import windows_path
 
 matrix = pytest.mark.matrix
 
 SUITE = LAB / "conformance/run_ranks.py"
+RANDOM_PROGRAMS = LAB / "conformance/random_programs.py"
 TRAINING = LAB / "scripts/written_for_nccl.py"
 IN_NO_RELEASE = {gaps.SHAPES, gaps.REDUCE_KEEPS, gaps.BOOL_SUM, gaps.POLLING}
 BEFORE_2 = {gaps.BOOL, gaps.BFLOAT16, "reduce_scatter", "all_to_all"}
 FLAT_FORMS = {"all_gather_into_tensor", "reduce_scatter_tensor"}
-SINCE_2 = {gaps.PREMUL_SUM, gaps.FLOAT8, gaps.COALESCING}
+SINCE_2 = {gaps.PREMUL_SUM, gaps.FLOAT8, gaps.COALESCING, gaps.MIXED, gaps.BARRIER, gaps.GATHER_BACKWARD}
 GAPS = {
     "1.7.1": {*BEFORE_2, gaps.FUTURES},
     "1.11.0": {*BEFORE_2, *FLAT_FORMS, gaps.AVG},
-    "1.13.1": {*BEFORE_2, *FLAT_FORMS, gaps.AVG, gaps.PREMUL_SUM},
+    "1.13.1": {*BEFORE_2, *FLAT_FORMS, gaps.AVG, gaps.PREMUL_SUM, gaps.GATHER_BACKWARD},
     "2.4.1": {*SINCE_2, gaps.AVG, gaps.SCATTER_OP, "reduce_scatter", "all_to_all"},
     "2.13.0": {*SINCE_2, gaps.INTEGER_AVG, gaps.HALF_AVG},
     "2.14.1": {*SINCE_2, gaps.INTEGER_AVG, gaps.HALF_AVG},
@@ -102,6 +103,55 @@ def test_a_sample_gives_nccls_result_with_one_rank_going_through_host_memory(pyt
     cases, failed = suite_results(done, python.folder)
     assert failed == {}
     assert cases > 200
+
+
+@pytest.mark.parametrize(
+    "python",
+    [
+        "linux-2.13.0",
+        pytest.param("linux-1.7.1", marks=pytest.mark.lab),
+        *(pytest.param(name, marks=matrix) for name in ("linux-newest", "windows-1.7.1", "windows-1.11.0")),
+        pytest.param("windows-2.4.1", marks=matrix),
+    ],
+    indirect=True,
+)
+def test_random_programs_give_the_results_of_a_plain_computation(python):
+    _, failed = suite_results(python.run_patched(python.path(RANDOM_PROGRAMS), "200"), python.folder)
+    assert failed == {}
+
+
+MEANS_AND_STRIDES = """
+import torch, torch.distributed as dist
+
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+mean, column = torch.tensor([1.5 + 2.5j]), torch.zeros(2, 2)[:, 0]
+dist.reduce(mean, 0, dist.ReduceOp.AVG)
+dist.reduce_scatter_tensor(column, torch.ones(2))
+open("mean", "w").write(str(mean.tolist()))
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def fixed_job(tmp_path_factory, cpu_build):
+    folder = tmp_path_factory.mktemp("fixed")
+    (folder / "job.py").write_text(MEANS_AND_STRIDES)
+    return doctor("run", "--fix", "--json", "--no-redact", "--", sys.executable, "job.py", cwd=folder), folder
+
+
+@pytest.mark.lab
+def test_a_mean_of_complex_numbers_is_right(fixed_job):
+    assert (fixed_job[1] / "mean").read_text() == "[(1.5+2.5j)]"
+
+
+@pytest.mark.lab
+def test_a_strided_tensor_is_a_gap_and_a_mean_of_complex_numbers_is_none(fixed_job):
+    assert gaps_met(fixed_job[0]) == {gaps.STRIDED}
+
+
+@pytest.mark.lab
+def test_a_deprecated_function_of_torch_is_not_taken_for_another_package(fixed_job):
+    assert {name for fired in fixed_job[0].report["facts"]["activity"]["fired"] for name in fired["through"]} == set()
 
 
 WITHOUT_THE_PATCH = {
@@ -210,8 +260,8 @@ for name in FUNCTIONAL_COLLECTIVES:
     named = {"out": torch.ones(2)} if name.endswith("_out") else {}
     with torch.profiler.profile() as profile:
         operator([tensor] if "coalesced" in name else tensor, *arguments, dist.group.WORLD.group_name, **named)
-    dist.barrier()
-    torchs[name] = [event.name for event in profile.events() if event.name.startswith("c10d::")]
+        dist.barrier()  # A collective that outlives the profile can crash the profiler.
+    torchs[name] = [event.name for event in profile.events() if event.name.startswith("c10d::")][:-1]
     ours[name] = [f"c10d::{_as_method(name, [tensor], arguments, named.get('out'))[0]}_"]
 print(json.dumps([ours, torchs]))
 """

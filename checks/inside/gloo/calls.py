@@ -71,6 +71,7 @@ class Call:
         op = getattr(self.options, "reduceOp", "")
         self.op = str(getattr(op, "op", op)).rpartition(".")[2]
         self.all = list(leaves(self.tensors))
+        self.dtypes = {tensor.dtype for tensor in self.all}
         self.outputs = list(leaves(self.tensors[:1])) if count and self.method.tensors[0][0] != "input" else []
 
     def _take_options(self) -> Any:

@@ -6,13 +6,14 @@ import functools
 import sys
 import time
 import weakref
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable
 
 from .calls import Call, is_gloo
 from .functional import serve_functional_collectives
-from .gaps import COALESCING, POLLING, Gaps
+from .gaps import BARRIER, COALESCING, POLLING, STRIDED, Gaps
+from .order import Memory, Unfinished
 from .transfer import Transfer
-from .work import Spans, Work, work_class
+from .work import Work, work_class
 
 torch: Any = sys.modules.get("torch")
 
@@ -30,10 +31,8 @@ class Filler:
         self.gloo: dict[str, Any] = {}
         """The methods as they were."""
         self._tell = tell
-        self._unfinished: weakref.WeakKeyDictionary[Any, dict[Work, Spans]] = weakref.WeakKeyDictionary()
-        """Each group's collectives that still have to be finished here, in their order, with where they write."""
-        self._in_gloo: weakref.WeakKeyDictionary[Any, Spans] = weakref.WeakKeyDictionary()
-        """Where the other calls write, for as long as the job holds their Work."""
+        self._unfinished: weakref.WeakKeyDictionary[Any, Unfinished] = weakref.WeakKeyDictionary()
+        """By group."""
         self._coalescing: dict[Any, list[Work]] = {}
         self._agreement_key = f"ddpdoctor-gloo-gaps/{sorted(self.gaps.has)}"
         self._to_agree: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -81,45 +80,32 @@ class Filler:
             call = None  # torch says what is wrong with the arguments.
         if call is None or (call.all and not is_gloo(group, call.all[0].device)):
             return original(group, *positional, **named)
-        earlier = self._after_earlier_calls(call)
-        wire, local, handle_gap = (
-            list(self.gaps.wire_gaps(call)),
-            list(self.gaps.local_gaps(call)),
-            self.gaps.handle_gap(call),
-        )
-        for gap in wire + local:
-            self.tell(gap, call.method.call)
-        if wire:
-            self.require_agreement()
-        if wire or local or name == "alltoall":  # Whether Gloo's own takes the lists depends on every rank's shapes.
-            _wait_for_writers(self._in_gloo, call)
-            work = Transfer(self, call, wire).start(earlier)
-        else:
-            handle = original(group, *positional, **named)
-            if not (earlier or (handle_gap and call.all) or group in self._coalescing):
-                if handle is not None:
-                    self._in_gloo[handle] = _spans(call.outputs)
-                return handle
-            tell = functools.partial(self.tell, handle_gap, call.method.call) if handle_gap else None
-            work = work_class()([*earlier, handle], call.outputs, tell=tell, can_be_polled=handle_gap != POLLING)
-        if call.method.has_peer or work.is_gloos_own:
-            self._in_gloo[work] = _spans(call.outputs)
-        else:
-            work.listed_in = self._unfinished.setdefault(group, {})
-            work.listed_in[work] = _spans(call.outputs)
+        memory, unfinished = Memory.of(call), self.unfinished(group)
+        running = unfinished.make_way_for(memory)
+        earlier = [] if call.method.has_peer else running
+        if name == "barrier" and not all(work.can_be_polled for work in earlier):
+            self.tell(BARRIER, "barrier")
+        work = self._start(call, earlier, functools.partial(original, group, *positional, **named))
+        if not call.method.has_peer:
+            unfinished.add(work, memory)
         self._coalescing.get(group, []).append(work)
         return work
 
-    def _after_earlier_calls(self, call: Call) -> list[Work]:
-        """Finish the group's collectives that write what this call uses, and return the others, which it follows."""
-        unfinished = self._unfinished.get(call.group)
-        if not unfinished:
-            return []
-        _wait_for_writers(unfinished, call)
-        for work in list(unfinished):  # This finishes those that nobody waits for.
-            if not work.is_completed():
-                break
-        return [] if call.method.has_peer else list(unfinished)
+    def unfinished(self, group: Any) -> Unfinished:
+        return self._unfinished.setdefault(group, Unfinished())
+
+    def _start(self, call: Call, earlier: list[Work], as_it_is: Callable[[], Any]) -> Work:
+        """Start the call, as it is or on copies. Its Work ends after the `earlier` ones."""
+        wire, local = list(self.gaps.wire_gaps(call)), list(self.gaps.local_gaps(call))
+        for gap in wire + local:
+            self.tell(gap, call.method.call)
+        if wire or STRIDED in local:  # A rank without the patch would send its elements in the order of its memory.
+            self.require_agreement()
+        if wire or local or call.name == "alltoall":  # Whether Gloo takes the lists depends on every rank's shapes.
+            return Transfer(self, call, wire).start(earlier)
+        handle_gap = self.gaps.handle_gap(call)
+        tell = functools.partial(self.tell, handle_gap, call.method.call) if handle_gap else None
+        return work_class()([*earlier, as_it_is()], call.outputs, tell=tell, can_be_polled=handle_gap != POLLING)
 
     def start_coalescing(self, original: Any, group: Any, device: Any) -> None:
         if is_gloo(group, torch.device(device)):
@@ -133,21 +119,3 @@ class Filler:
             return original(group, *positional)
         works = self._coalescing.pop(group)
         return work_class()(works, [output for work in works for output in work.outputs])
-
-
-def _spans(tensors: Sequence[Any]) -> Spans:
-    """Where tensors lie in memory. Sparse ones and subclasses, such as the compiler's, have no such place."""
-    spans = []
-    for each in tensors:
-        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout == torch.strided and each.numel():
-            last = sum((size - 1) * stride for size, stride in zip(each.shape, each.stride()))
-            spans.append((each.data_ptr(), each.data_ptr() + (last + 1) * each.element_size()))
-    return spans
-
-
-def _wait_for_writers(writers: Mapping[Any, Spans], call: Call) -> None:
-    """Wait for each Work that writes to memory which this call uses."""
-    used = _spans(call.all)
-    for work, written in list(writers.items()):
-        if any(start < used_end and used_start < end for start, end in written for used_start, used_end in used):
-            work.wait()

@@ -35,6 +35,7 @@ def serve_functional_collectives(filler: Filler) -> Any:
         group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
         inputs = list(leaves(first))
         if isinstance(group, dist.ProcessGroup) and inputs and is_gloo(group, inputs[0].device):
+            filler.unfinished(group).finish()
             method, outputs, given = _as_method(name, inputs, arguments, named.get("out"))
             call = Call(method, group, given, {})
             if any(filler.gaps.wire_gaps(call)) or any(filler.gaps.local_gaps(call)):

@@ -22,6 +22,12 @@ BOOL = "bool tensors"
 BOOL_SUM = "a sum of bools"
 BFLOAT16 = "bfloat16 tensors"
 FLOAT8 = "float8 tensors"
+COMPLEX = "complex tensors in a gather, a scatter or an all-to-all"
+COMPLEX_SUM = "complex tensors in a reduction or a broadcast"
+MIXED = "a coalesced all-gather that keeps each tensor's dtype"
+STRIDED = "support for non-contiguous tensors"
+BARRIER = "a barrier that finishes an async reduce-scatter"
+GATHER_BACKWARD = "the backward pass of torch.distributed.nn.functional._all_gather_base"
 SCATTER_OP = "reduce_scatter_tensor with another operation than SUM"
 SHAPES = "tensors of different shapes"
 REDUCE_KEEPS = "a reduce that leaves the other ranks' tensors alone"
@@ -43,6 +49,7 @@ SINCE = {
     "reduce_scatter": (2, 8),
     CUDA_FUTURES: (2, 11),
     "all_to_all": (2, 12),
+    COMPLEX_SUM: (2, 13),
 }
 """The first release whose Gloo is known to have each. An earlier one that has it too gets a right result, built."""
 WINDOWS_LOST_CUDA_ALL_REDUCE = (2, 8)
@@ -63,26 +70,36 @@ class Gaps:
 
     def wire_gaps(self, call: Call) -> Iterator[str]:
         """Yield the gaps that change what is sent. Every rank finds the same."""
-        method, dtypes = call.method, {str(each.dtype) for each in call.all}
+        method = call.method
         if method.has_peer:
             return
         if method.call in SINCE and method.call not in self.has:
             yield method.call
         elif method.call == "reduce_scatter_tensor" and call.op != "SUM" and SCATTER_OP not in self.has:
             yield SCATTER_OP  # Gloo would give the sum.
-        if call.op == "AVG" and AVG not in self.has:
-            yield AVG
-        elif call.op == "AVG" and not all(each.is_floating_point() for each in call.all):
-            yield INTEGER_AVG
-        elif call.op == "AVG" and "torch.float16" in dtypes:
-            yield HALF_AVG
-        elif call.op == "PREMUL_SUM":
-            yield PREMUL_SUM
-        elif call.op == "SUM" and "torch.bool" in dtypes:
-            yield BOOL_SUM
-        yield from filter(None, map(self.dtype_gap, dtypes))
+        yield from filter(None, (self._operation_gap(call), self._complex_gap(call), *map(self.dtype_gap, call.dtypes)))
         if call.name == "allgather" and len({each.numel() for each in call.all}) > 1:
             yield SHAPES
+        if call.name == "allgather_into_tensor_coalesced" and len(call.dtypes) > 1:
+            yield MIXED
+
+    def _operation_gap(self, call: Call) -> str | None:
+        if call.op == "PREMUL_SUM":
+            return PREMUL_SUM
+        if call.op == "SUM" and torch.bool in call.dtypes:
+            return BOOL_SUM
+        if call.op != "AVG":
+            return None
+        if AVG not in self.has:
+            return AVG
+        if any(map(holds_integers, call.all)):
+            return INTEGER_AVG
+        return HALF_AVG if torch.float16 in call.dtypes else None
+
+    def _complex_gap(self, call: Call) -> str | None:
+        """torch.distributed passes complex tensors on as real ones in some of its functions, by release."""
+        gap = COMPLEX_SUM if call.op or call.name == "broadcast" else COMPLEX
+        return gap if gap not in self.has and any(tensor.is_complex() for tensor in call.all) else None
 
     def dtype_gap(self, dtype: Any) -> str | None:
         name = str(dtype)
@@ -96,6 +113,8 @@ class Gaps:
             yield REDUCE_KEEPS
         if not has_shapes_for_gloo(call):
             yield SHAPES
+        if not all(tensor.is_contiguous() for tensor in call.all if tensor.layout == torch.strided):
+            yield STRIDED
 
     def device_gap(self, name: str, tensor: Any) -> str:
         if os.environ.get(THROUGH_HOST) == "1":
@@ -113,6 +132,10 @@ class Gaps:
         if FUTURES not in self.has:
             return FUTURES
         return CUDA_FUTURES if CUDA_FUTURES not in self.has and any(each.is_cuda for each in call.all) else ""
+
+
+def holds_integers(tensor: Any) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def has_shapes_for_gloo(call: Call) -> bool:

@@ -6,6 +6,7 @@ import functools
 import sys
 from typing import Any, Callable
 
+from .autograd import serve_autograd
 from .calls import METHODS, NEWER_NAMES, bindings
 from .ddp import serve_ddp
 from .filler import Filler, Tell
@@ -31,10 +32,14 @@ def fill_gloo_gaps(c10d: Any, folder: str, tell: Tell, after_import: Callable[..
     if hasattr(dist, "_make_nccl_premul_sum") and "__setstate__" not in vars(bindings().ReduceOp):
         note_premul_factors(filler.factors)
     serve_ddp(filler)
-    if hasattr(sys.modules.get("torch._dynamo"), "disable"):
-        _hide_from_the_compiler(sys.modules["torch._dynamo"])
-    else:
-        after_import("torch._dynamo", _hide_from_the_compiler)
+    for module, last_name, serve in (
+        ("torch.distributed.nn.functional", "_AllReduce", functools.partial(serve_autograd, filler)),
+        ("torch._dynamo", "disable", _hide_from_the_compiler),
+    ):
+        if hasattr(sys.modules.get(module), last_name):  # It is imported, and not only begun.
+            serve(sys.modules[module])
+        else:
+            after_import(module, serve)
 
 
 def _hide_from_the_compiler(dynamo: Any) -> None:

@@ -8,7 +8,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Sequence
 
 from .calls import Call, bindings, leaves, make_options
-from .gaps import BOOL_SUM, PREMUL_SUM, SHAPES, has_shapes_for_gloo
+from .gaps import BOOL_SUM, PREMUL_SUM, SHAPES, has_shapes_for_gloo, holds_integers
 from .work import Work, inference_mode, work_class
 from .wrapping import wrap
 
@@ -39,19 +39,19 @@ class Transfer:
 
     def _options_for_gloo(self) -> Any:
         call = self.call
-        if self.divides and any(each.dtype == torch.bool for each in call.all):
+        if self.divides and torch.bool in call.dtypes:
             raise self._refuse("bools have no average, in NCCL either")
-        if PREMUL_SUM in self.gaps and not all(each.is_floating_point() for each in call.all):
+        if PREMUL_SUM in self.gaps and any(map(holds_integers, call.all)):
             raise self._refuse("PREMUL_SUM is for floating-point tensors, in NCCL too")
-        if self.scales or BOOL_SUM in self.gaps:
-            return make_options(
-                call.method.options, call.options, reduceOp=getattr(dist.ReduceOp, "SUM" if self.scales else "MAX")
-            )
+        if call.op not in ("", "SUM", "AVG", "PREMUL_SUM") and any(tensor.is_complex() for tensor in call.all):
+            raise self._refuse(f"complex tensors have no {call.op}, in NCCL either")
+        if self.scales:
+            return make_options(call.method.options, call.options, reduceOp=dist.ReduceOp.SUM)
         return call.options
 
     def start(self, earlier: Sequence[Work]) -> Work:
         call, gaps = self.call, self.gaps
-        if not call.method.has_peer and len({each.dtype for each in call.all}) > 1 and "coalesced" not in call.name:
+        if not call.method.has_peer and len(call.dtypes) > 1 and "coalesced" not in call.name:
             raise self._refuse("its tensors have different dtypes")
         with inference_mode(False):
             copies = [self._copied(each, role) for each, (role, _) in zip(call.tensors, call.method.tensors)]
@@ -82,20 +82,23 @@ class Transfer:
         """Copy tensors to host memory, in a dtype that Gloo has and that holds their values."""
         if isinstance(value, (list, tuple)):
             return [self._copied(each, role) for each in value]
-        dtype = value.dtype
-        is_too_narrow = self.scales and dtype in (torch.half, torch.bfloat16)  # For the sum on the way to a mean.
-        if self.gaps and (self.filler.gaps.dtype_gap(dtype) or is_too_narrow):
-            dtype = carrier_dtype(dtype)
+        dtype = self._dtype_for_gloo(value.dtype)
         if value.is_sparse:
             return value.detach().to("cpu", dtype, copy=True)
-        if role == "output":
-            if value.is_cuda:  # Kernels that were launched before this call may still use it.
-                torch.cuda.current_stream(value.device).synchronize()
-            return torch.empty(value.shape, dtype=dtype, device="cpu")
-        # In place, the copy keeps its layout: Gloo, like NCCL, pairs the ranks' elements by their place in memory.
-        copy = value.detach().to("cpu", dtype, copy=True)
-        copy = copy if role == "tensor" else copy.contiguous()
-        return copy.mul_(self._factor()) if PREMUL_SUM in self.gaps else copy
+        # The copy is contiguous, so the ranks' elements are paired by their index, whatever each rank's strides are.
+        copy = torch.empty(value.shape, dtype=dtype, device="cpu")
+        if role != "output":
+            copy.copy_(value.detach())
+        elif value.is_cuda:  # Kernels that were launched before this call may still use it.
+            torch.cuda.current_stream(value.device).synchronize()
+        copy = torch.view_as_real(copy) if copy.is_complex() else copy
+        return copy.mul_(self._factor()) if PREMUL_SUM in self.gaps and role != "output" else copy
+
+    def _dtype_for_gloo(self, dtype: Any) -> Any:
+        if dtype == torch.bool and BOOL_SUM in self.gaps:
+            return torch.int32  # It counts the ranks that have True. Copying the count back makes it a bool.
+        is_too_narrow = self.scales and dtype in (torch.half, torch.bfloat16)  # For the sum on the way to a mean.
+        return carrier_dtype(dtype) if self.gaps and (self.filler.gaps.dtype_gap(dtype) or is_too_narrow) else dtype
 
     def _factor(self) -> Any:
         options: Any = self.call.options
@@ -163,6 +166,8 @@ class Transfer:
             for output, values in self.results:
                 if self.divides:
                     values = _divided(values, self.group.size() * per_rank)
+                if output.is_complex() and not values.is_complex():
+                    values = torch.view_as_complex(values.view(values.numel() // 2, 2))
                 if output.is_sparse:
                     output.copy_(values)
                 else:  # As with NCCL, autograd doesn't count this as a change.

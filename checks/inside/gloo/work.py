@@ -1,4 +1,4 @@
-"""The handle of a call that is finished in Python."""
+"""The handle that each call returns in place of Gloo's own."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ import sys
 import threading
 import time
 import weakref
-from typing import Any, Callable, List, Sequence, Tuple
+from typing import Any, Callable, Sequence
 
 from .calls import bindings
 
 torch: Any = sys.modules.get("torch")
-
-Spans = List[Tuple[int, int]]
 
 
 def inference_mode(is_on: bool) -> Any:
@@ -37,16 +35,17 @@ class Work:
         if type(self) is not Work:
             super().__init__()
         self.outputs, self.is_over = outputs, False
-        self.is_gloos_own = finish is None and len(handles) == 1
-        self.listed_in: dict[Work, Spans] = {}
+        self.listed_in: dict[Work, Any] = {}
         self.last = handles[-1] if handles else None
         self._handles = [each for each in handles if each is not None]
-        self._finish, self._tell, self._can_be_polled = finish, tell, can_be_polled
+        self._finish, self._tell, self.can_be_polled = finish, tell, can_be_polled
         self._lock = threading.Lock()
         self._future: Any = None
         self._error: Exception | None = None
 
     def wait(self, timeout: Any = None) -> bool:
+        if self.is_over and not self._error:
+            return True
         if not self._lock.acquire(timeout=timeout.total_seconds() if timeout else -1):
             raise RuntimeError("Operation timed out!")
         try:
@@ -75,7 +74,7 @@ class Work:
             torch.cuda.current_stream(device).synchronize()
 
     def is_completed(self) -> bool:
-        if not (self.is_over or self._can_be_polled):
+        if not (self.is_over or self.can_be_polled):
             self.get_future()
         elif self._future is None and all(each.is_completed() for each in list(self._handles)):
             try:  # noqa: SIM105 - an error is kept for `wait`.
@@ -139,9 +138,13 @@ _waiters: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 def _in_background(function: Callable[[], None]) -> None:
     thread = threading.Thread(target=function, name="ddpdoctor-gloo", daemon=True)
     _waiters.add(thread)
-    atexit.unregister(_join_waiters)
-    atexit.register(_join_waiters)
+    _join_waiters_at_exit()
     thread.start()
+
+
+@functools.lru_cache(maxsize=None)
+def _join_waiters_at_exit() -> None:
+    atexit.register(_join_waiters)
 
 
 def _join_waiters() -> None:

@@ -101,7 +101,8 @@ def users_line() -> tuple[dict[str, Any] | None, list[str]]:
     frame: Any = sys._getframe()
     while frame:
         path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
-        if module.startswith(PACKAGE) or _is_in(path, hook.HERE):
+        # typing_extensions has the decorator of torch's deprecated functions.
+        if module.startswith(PACKAGE) or module == "typing_extensions" or _is_in(path, hook.HERE):
             pass
         elif "site-packages" in path or "dist-packages" in path or module.partition(".")[0] == "torch":
             modules.append(getattr(frame.f_globals.get("__spec__"), "name", module))  # Also under `python -m`.

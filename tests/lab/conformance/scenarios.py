@@ -4,13 +4,15 @@ A scenario takes a `Case`, and returns pairs of a tensor and the values that it 
 """
 
 import contextlib
+import importlib
 from dataclasses import replace
 
 import torch
 import torch.distributed as dist
-from collectives import GATHER_TENSOR, LENGTH
+from collectives import CAN_COALESCE, GATHER_TENSOR, LENGTH, SCATTER_TENSOR, coalesced
 from torch.nn.parallel import DistributedDataParallel
 
+AUTOGRAD = importlib.import_module("torch.distributed.nn.functional") if SCATTER_TENSOR else None
 HAS_AVG = hasattr(dist.ReduceOp, "AVG")
 SCENARIOS = {}
 
@@ -58,6 +60,46 @@ def a_barrier_ends_the_calls_before_it(case):
     _, output, expected = start_built_call(case)
     dist.barrier(case.group)
     return [(output, expected)]
+
+
+@scenario(needs=SCATTER_TENSOR)
+def a_barrier_ends_a_reduce_scatter(case):
+    output = case.blank()
+    SCATTER_TENSOR(output, case.all_my_parts(), group=case.group, async_op=True)
+    dist.barrier(case.group)
+    return [(output, replace(case, op="SUM").reduced(case.rank))]
+
+
+@scenario()
+def a_small_call_ends_after_a_large_one_before_it(case):
+    large = torch.ones(1 << 22, device=case.device)
+    dist.all_reduce(large, group=case.group, async_op=True)
+    dist.all_reduce(case.mine(), group=case.group)
+    return [(large[:: 1 << 18].clone(), [case.size] * 16)]
+
+
+@scenario(needs=CAN_COALESCE)
+def a_sum_of_bools_is_coalesced_with_a_sum_of_floats(case):
+    cases = [replace(case, dtype=dtype, op="SUM") for dtype in ("bool", "float32")]
+    outputs = [typed.blank() for typed in cases]
+    coalesced(cases[0], [(SCATTER_TENSOR, output, typed.all_my_parts()) for output, typed in zip(outputs, cases)])
+    return [(output, typed.reduced(case.rank)) for output, typed in zip(outputs, cases)]
+
+
+@scenario(needs=CAN_COALESCE)
+def a_large_integer_is_gathered_beside_floats(case):
+    large = torch.tensor([2**40 + 1], device=case.device)
+    floats, integers = case.blank(case.size * LENGTH), large.new_zeros(case.size)
+    coalesced(case, [(GATHER_TENSOR, floats, case.mine()), (GATHER_TENSOR, integers, large)])
+    return [(floats, case.gathered()), (integers - 2**40, [1] * case.size)]
+
+
+@scenario(needs=hasattr(AUTOGRAD, "_all_gather_base"))
+def an_all_gather_into_a_tensor_has_a_gradient(case):
+    own = case.mine().requires_grad_()
+    gathered = AUTOGRAD._all_gather_base(case.blank(case.size * LENGTH), own, case.group)
+    gathered.backward(case.all_my_parts())
+    return [(own.grad, replace(case, op="SUM").reduced(case.rank))]
 
 
 @scenario()
