@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import difflib
+import itertools
 import tokenize
 import warnings
+from collections import defaultdict
+from functools import cached_property
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from ddpdoctor import Step
@@ -44,6 +48,7 @@ class EditedFile:
             raise Unsafe from error
         self._lines = self.source.lines
         self._edits: list[Edit] = []
+        self._rebound: dict[str, bool] = {}
 
     def call_at(self, line: int, *names: str) -> ast.Call:
         """The one call of such a function that spans the line. Pythons differ in which line a frame shows."""
@@ -107,8 +112,8 @@ class EditedFile:
     def name_for(self, module: str, node: ast.expr) -> str | None:
         """How code at that node can name a module, through an import that nothing shadows there."""
         names = []
-        for statement in self.source.tree.body:
-            if isinstance(statement, (ast.Import, ast.ImportFrom)) and statement.lineno < node.lineno:
+        for statement in self._top_imports:
+            if statement.lineno < node.lineno:
                 for name in map(_bound_by, statement.names):
                     meaning = self.source.imports.get(name, "")
                     if f"{module}.".startswith(f"{meaning}.") and not self._is_rebound(name):
@@ -120,9 +125,13 @@ class EditedFile:
         name = self.name_for(module, node)
         if name:
             return name, []
-        if any(isinstance(each, ast.Name) and each.id == module.partition(".")[0] for each in self.nodes):
+        if self.uses_name(module.partition(".")[0]):
             raise Unsafe
         return module, [self.insert_above(self.statement_of(node), f"import {module}")]
+
+    def uses_name(self, name: str) -> bool:
+        """Whether any variable, parameter, function or class of the file has this name."""
+        return any(not isinstance(node, ast.alias) for node in self._nodes_by_name.get(name, ()))
 
     def accept(self, edits: Iterable[Edit]) -> None:
         """Take all of these edits, or none if they clash with earlier ones or leave no valid Python."""
@@ -152,36 +161,53 @@ class EditedFile:
 
     def lines_with(self, edits: Sequence[Edit]) -> tuple[int, int, tuple[str, ...]]:
         """The first and the last line that these edits touch, and what those lines become."""
-        text = self.source.text
-        first, last = (text.count("\n", 0, at) + 1 for at in (min(edits).start, max(each.end for each in edits)))
-        new = self._text_with(edits).split("\n")
-        return first, last, tuple(new[first - 1 : len(new) - (len(self._lines) - last)])
+        first = bisect.bisect_right(self._line_starts, min(edits).start)
+        last = bisect.bisect_right(self._line_starts, max(edit.end for edit in edits))
+        new = self._text_with(edits, self._line_starts[first - 1], self._line_starts[last] - 1)
+        return first, last, tuple(new.split("\n"))
 
-    def _text_with(self, edits: Iterable[Edit]) -> str:
-        text, done, parts = self.source.text, 0, []
+    def _text_with(self, edits: Iterable[Edit], start: int = 0, end: int | None = None) -> str:
+        text, done, parts = self.source.text, start, []
         for edit in sorted(edits, key=lambda each: (each.start, each.end)):
             if edit.start < done:
                 raise Unsafe
             parts += [text[done : edit.start], edit.text]
             done = edit.end
-        return "".join([*parts, text[done:]])
+        return "".join([*parts, text[done:end]])
 
     def _offset(self, line: int, column: int = 0) -> int:
         """The place in the text. `ast` counts columns in UTF-8 bytes."""
-        return sum(len(each) + 1 for each in self._lines[: line - 1]) + len(
-            self._lines[line - 1].encode()[:column].decode()
-        )
+        return self._line_starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *itertools.accumulate(len(line) + 1 for line in self._lines)]
+
+    @cached_property
+    def _top_imports(self) -> list[ast.Import | ast.ImportFrom]:
+        return [statement for statement in self.source.tree.body if isinstance(statement, (ast.Import, ast.ImportFrom))]
+
+    @cached_property
+    def _nodes_by_name(self) -> dict[str | None, list[ast.AST]]:
+        """The variables, parameters, definitions and imports."""
+        found: dict[str | None, list[ast.AST]] = defaultdict(list)
+        for node in self.nodes:
+            field = "id" if isinstance(node, ast.Name) else "arg" if isinstance(node, ast.arg) else "name"
+            found[_bound_by(node) if isinstance(node, ast.alias) else getattr(node, field, None)].append(node)
+        return found
 
     def _is_rebound(self, name: str) -> bool:
         """Whether the file also uses the name for something else, or imports it inside a function."""
-        for node in self.nodes:
-            is_variable = isinstance(node, ast.Name) and node.id == name and not isinstance(node.ctx, ast.Load)
-            is_defined = not isinstance(node, ast.alias) and getattr(node, "name", None) == name
-            if is_variable or is_defined or (isinstance(node, ast.arg) and node.arg == name):
-                return True
-        imports = [node for node in self.nodes if isinstance(node, ast.alias) and _bound_by(node) == name]
-        outers = (outer for node in imports for outer, _ in self.source.ancestors(node))
-        return len(set(map(self._meaning_of, imports))) > 1 or any(isinstance(each, FUNCTIONS) for each in outers)
+        if name not in self._rebound:
+            bindings = [node for node in self._nodes_by_name[name] if not isinstance(getattr(node, "ctx", 0), ast.Load)]
+            imports = [node for node in bindings if isinstance(node, ast.alias)]
+            outers = (outer for node in imports for outer, _ in self.source.ancestors(node))
+            self._rebound[name] = (
+                len(imports) < len(bindings)
+                or len(set(map(self._meaning_of, imports))) > 1
+                or any(isinstance(outer, FUNCTIONS) for outer in outers)
+            )
+        return self._rebound[name]
 
     def _meaning_of(self, alias: ast.alias) -> str:
         package = getattr(self.source.parents[alias], "module", None)

@@ -12,6 +12,7 @@ from ddpdoctor.scan import Place, PythonSource, argument, text_of
 from ..facts.torch_build import TorchBuild
 from ..remedies.edits import Edit, EditedFile, Unsafe
 from ._guards import is_guarded
+from ._has_nccl import ONLY_WITHOUT_NCCL, nccl_test
 from ._places import Fault
 
 BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
@@ -21,9 +22,9 @@ FIRST_WITH_STRATEGIES, FIRST_WITHOUT_THE_VARIABLE = (1, 6), (1, 8)
 FIRST_DEEPSPEED_THAT_ASKS = (0, 14, 5)
 GLOO = 'process_group_backend="gloo"'
 STRATEGY_ARGUMENTS = {
-    "ddp": GLOO,
-    "ddp_find_unused_parameters_true": f"{GLOO}, find_unused_parameters=True",
-    "ddp_find_unused_parameters_false": f"{GLOO}, find_unused_parameters=False",
+    "ddp": "",
+    "ddp_find_unused_parameters_true": ", find_unused_parameters=True",
+    "ddp_find_unused_parameters_false": ", find_unused_parameters=False",
 }
 
 
@@ -35,8 +36,8 @@ def left_to_a_framework(source: PythonSource, case: Case, fault: Fault) -> Itera
     if (case.release("deepspeed") or FIRST_DEEPSPEED_THAT_ASKS) < FIRST_DEEPSPEED_THAT_ASKS:
         for call in source.calls("deepspeed.init_distributed"):
             if not _may_give(call, "dist_backend", 0) and not is_guarded(source, call, case, "gloo"):
-                edit = functools.partial(_adding, call, "dist_backend")
-                yield fault.edited(source, call.lineno, edit, 'pass dist_backend="gloo".')
+                edit = functools.partial(_adding, call, "dist_backend", '"nccl"')
+                yield fault.edited(source, call.lineno, edit, f'pass dist_backend="gloo", {ONLY_WITHOUT_NCCL}.')
     for call in source.calls("Trainer", "Fabric", "DDPStrategy"):
         if "lightning" in source.name_of(call.func) and not is_guarded(source, call, case, "gloo"):
             yield from _in_lightning(source, call, case, fault)
@@ -49,17 +50,17 @@ def _in_lightning(source: PythonSource, call: ast.Call, case: Case, fault: Fault
         return
     if name.endswith("DDPStrategy"):
         if not _may_give(call, "process_group_backend"):
-            edit = functools.partial(_adding, call, "process_group_backend")
-            yield fault.edited(source, call.lineno, edit, f"pass {GLOO}.")
+            edit = functools.partial(_adding, call, "process_group_backend", "None")
+            yield fault.edited(source, call.lineno, edit, f"pass {GLOO}, {ONLY_WITHOUT_NCCL}.")
     elif _runs_ddp_on_gpus(call):
         # Up to 1.4 the strategy was called the accelerator.
         if (lightning and lightning < FIRST_WITH_STRATEGIES) or text_of(argument(call, "accelerator")).startswith(
             "ddp"
         ):
-            edit, advice = functools.partial(_setting_the_variable, call), f"set {BACKEND_VARIABLE}=gloo before this."
+            edit, advice = functools.partial(_setting_the_variable, call), f"set {BACKEND_VARIABLE}=gloo before this"
         else:
-            edit, advice = functools.partial(_with_a_strategy, call), f"pass strategy=DDPStrategy({GLOO})."
-        yield fault.edited(source, call.lineno, edit, advice)
+            edit, advice = functools.partial(_with_a_strategy, call), f"pass strategy=DDPStrategy({GLOO})"
+        yield fault.edited(source, call.lineno, edit, f"{advice}, {ONLY_WITHOUT_NCCL}.")
 
 
 def _runs_ddp_on_gpus(call: ast.Call) -> bool:
@@ -79,13 +80,16 @@ def _is_several(devices: ast.expr | None) -> bool:
     return isinstance(devices, ast.Constant) and isinstance(devices.value, int) and devices.value > 1
 
 
-def _adding(call: ast.Call, name: str, file: EditedFile) -> list[Edit]:
-    return [file.set_argument(call, name, None, '"gloo"', given=())]
+def _adding(call: ast.Call, name: str, default: str, file: EditedFile) -> list[Edit]:
+    has_nccl, imports = nccl_test(file, call)
+    return [*imports, file.set_argument(call, name, None, f'{default} if {has_nccl} else "gloo"', given=())]
 
 
 def _setting_the_variable(call: ast.Call, file: EditedFile) -> list[Edit]:
-    os, imports = file.imported("os", call)
-    return [*imports, file.insert_above(file.statement_of(call), f'{os}.environ["{BACKEND_VARIABLE}"] = "gloo"')]
+    os, os_import = file.imported("os", call)
+    has_nccl, torch_import = nccl_test(file, call)
+    lines = (f"if not {has_nccl}:", f'    {os}.environ["{BACKEND_VARIABLE}"] = "gloo"')
+    return [*os_import, *torch_import, file.insert_above(file.statement_of(call), *lines)]
 
 
 def _with_a_strategy(call: ast.Call, file: EditedFile) -> list[Edit]:
@@ -97,7 +101,10 @@ def _with_a_strategy(call: ast.Call, file: EditedFile) -> list[Edit]:
     if package == "lightning":
         package += ".fabric" if "Fabric" in name else ".pytorch"
     strategies, imports = file.imported(f"{package}.strategies", call)
-    return [*imports, file.replace(strategy, f"{strategies}.DDPStrategy({STRATEGY_ARGUMENTS[text_of(strategy)]})")]
+    has_nccl, torch_import = nccl_test(file, call)
+    with_gloo = f"{strategies}.DDPStrategy({GLOO}{STRATEGY_ARGUMENTS[text_of(strategy)]})"
+    choice = f"{file.source.segment(strategy)} if {has_nccl} else {with_gloo}"
+    return [*imports, *torch_import, file.replace(strategy, choice)]
 
 
 def _may_give(call: ast.Call, name: str, position: int | None = None) -> bool:

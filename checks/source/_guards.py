@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
-from typing import Iterable, Iterator
+from typing import Iterable
 
 from ddpdoctor import Case
 from ddpdoctor.scan import PythonSource, text_of
@@ -37,25 +38,28 @@ def is_guarded(source: PythonSource, node: ast.expr, case: Case, alternative: st
                     return True
             elif _is_a_choice(source, parent.test) or _mentions(orelse if child in body else body, alternative):
                 return True
-    return any(_mentions(branch, alternative) for branch in _machines_branches(source, node, case))
+    return _is_overruled(source, node, case, alternative)
 
 
-def _machines_branches(source: PythonSource, node: ast.expr, case: Case) -> Iterator[list[ast.AST]]:
-    """Yield the branches on the machine that may run here, and overrule the node's value or leave first."""
+def _is_overruled(source: PythonSource, node: ast.expr, case: Case, alternative: str) -> bool:
+    """Whether a branch on the machine may run here, and then chooses the alternative or leaves first."""
     enclosing = [parent for parent, _ in source.ancestors(node)]
     scope = next((each for each in enclosing if isinstance(each, (ast.FunctionDef, ast.AsyncFunctionDef))), None)
     is_passed_on = isinstance(enclosing[0], ast.keyword) and enclosing[0].arg == "default"
     is_final = any(isinstance(each, ast.Call) and "init" in source.name_of(each.func) for each in enclosing[:2])
-    for choice in ast.walk(source.tree if scope is None or is_passed_on else scope):
-        if (
-            isinstance(choice, (ast.If, ast.IfExp))
-            and choice not in enclosing
-            and _asks_the_machine(source, choice.test)
-        ):
-            outcome = _outcome(source, choice.test, case)
-            for taken, branch in ((True, _as_list(choice.body)), (False, _as_list(choice.orelse))):
-                if outcome in (None, taken) and (not is_final or any(isinstance(each, ast.Return) for each in branch)):
-                    yield branch
+    for choice in _choices_by_machine(source, source.tree if scope is None or is_passed_on else scope):
+        outcome = _outcome(source, choice.test, case)
+        for taken, branch in ((True, _as_list(choice.body)), (False, _as_list(choice.orelse))):
+            counts = not is_final or any(isinstance(statement, ast.Return) for statement in branch)
+            if choice not in enclosing and outcome in (None, taken) and counts and _mentions(branch, alternative):
+                return True
+    return False
+
+
+@functools.lru_cache(maxsize=2)
+def _choices_by_machine(source: PythonSource, scope: ast.AST) -> list[ast.If | ast.IfExp]:
+    choices = (node for node in ast.walk(scope) if isinstance(node, (ast.If, ast.IfExp)))
+    return [choice for choice in choices if _asks_the_machine(source, choice.test)]
 
 
 def _outcome(source: PythonSource, test: ast.expr, case: Case) -> bool | None:
@@ -88,12 +92,14 @@ def _is_a_choice(source: PythonSource, test: ast.expr) -> bool:
 def _asks_the_machine(source: PythonSource, test: ast.expr) -> bool:
     """Whether a test asks about the machine, itself or where a name that it uses was given its value."""
     names = {each.id for each in ast.walk(test) if isinstance(each, ast.Name)}
-    assigned = (
-        each.value
-        for each in source.parents
-        if isinstance(each, ast.Assign) and any(getattr(target, "id", "") in names for target in each.targets)
-    )
-    return any(ABOUT_THE_MACHINE.search(source.segment(each)) for each in (test, *assigned))
+    return bool(ABOUT_THE_MACHINE.search(source.segment(test)) or names & _variables_about_the_machine(source))
+
+
+@functools.lru_cache(maxsize=1)
+def _variables_about_the_machine(source: PythonSource) -> set[str]:
+    assignments = (node for node in source.parents if isinstance(node, ast.Assign))
+    about_it = (node for node in assignments if ABOUT_THE_MACHINE.search(source.segment(node.value)))
+    return {target.id for node in about_it for target in node.targets if isinstance(target, ast.Name)}
 
 
 def _mentions(nodes: Iterable[ast.AST], pattern: str) -> bool:

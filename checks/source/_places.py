@@ -1,13 +1,20 @@
-"""Makes a Place of an edit to Python code if that is safe, and else one with advice in words."""
+"""Makes a Place of an edit to Python code if that keeps the code's meaning, and else one with advice in words."""
 
 from __future__ import annotations
 
+import functools
 from typing import Callable, NamedTuple, Sequence
 
 from ddpdoctor import Problem
 from ddpdoctor.scan import Place, PythonSource, Severity
 
 from ..remedies.edits import Edit, EditedFile, Unsafe
+
+
+@functools.lru_cache(maxsize=1)
+def _edited_file(source: PythonSource) -> EditedFile:
+    """The places of one file share it, since it indexes the whole file. No edit is accepted in it."""
+    return EditedFile(source)
 
 
 class Fault(NamedTuple):
@@ -30,7 +37,7 @@ class Fault(NamedTuple):
     ) -> Place:
         """A place with what `edit` gives, or with the advice if that raises Unsafe."""
         try:
-            file = EditedFile(source)
+            file = _edited_file(source)
             first, last, replacement = file.lines_with(edit(file))
         except Unsafe:
             return self.in_words(line, advice)

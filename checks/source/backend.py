@@ -15,15 +15,22 @@ from ..pytorch.backends import NCCL_NOT_BUILT, SYSTEMS_WITHOUT_NCCL
 from ..remedies.edits import Edit, EditedFile, Unsafe
 from ._frameworks_backend import left_to_a_framework
 from ._guards import is_guarded
+from ._has_nccl import imports_torch, nccl_test
 from ._places import Fault
 
 NCCL = r"(?:cpu:gloo, ?)?(?:cuda:)?nccl(?:, ?cpu:gloo)?"
 NAMES_A_BACKEND = r"(?i)backend|\binit_(?:process_group|dist\w*)$|new_group$"
-IN_A_SCRIPT = rf"(?i)(backend[\w\"']*(?:\s*=\s*|\s+|:-)[\"']?(?:\$\{{\w+:-[\"']?)?){NCCL}(?![\w./-])"
-IN_A_COMMAND = rf"(?i)(--[\w.-]*backend(?:=|\s+)[\"']?){NCCL}(?![\w./-])"
+IN_A_SCRIPT = (
+    r"(?i)(?:backend[\w\"']*(?:\s*[:?]?[=:]\s*|\s+|:-)|--[\w.-]*backend[\"']\s*,\s*)"
+    rf"[\"']?(?:\$\{{\w+:-[\"']?)?{NCCL}(?![\w./-])"
+)
+IN_A_COMMAND = rf"(?i)--[\w.-]*backend(?:=|\s+)[\"']?{NCCL}(?![\w./-])"
 SCRIPT_ASKS_THE_SYSTEM = r"(?i)uname|OSTYPE|%OS%|\$Is(?:Windows|Linux|MacOS)|is_nccl_available"
 BARRIER_REFUSES_DEVICE_IDS = ((1, 8), (2, 0))
-USE_GLOO = 'give it "gloo" on this machine.'
+GLOO_IN_CODE = 'write "nccl" if torch.distributed.is_nccl_available() else "gloo".'
+GLOO_IN_SETTINGS = (
+    "change nccl to gloo on this machine only. Don't commit that: machines that have NCCL should keep it."
+)
 
 
 @scan_rule("scan.backend", cues=("nccl", "ddp", "deepspeed", "lightning", "device_ids"), probes=("torch",))
@@ -61,7 +68,8 @@ def _named_in_python(source: PythonSource, case: Case, fault: Fault) -> Iterator
             and re.search(NAMES_A_BACKEND, _receiver(source, node))
             and not is_guarded(source, node, case, "gloo")
         ):
-            yield fault.edited(source, node.lineno, functools.partial(_to_gloo, node), USE_GLOO)
+            advice = GLOO_IN_CODE if imports_torch(source) else GLOO_IN_SETTINGS
+            yield fault.edited(source, node.lineno, functools.partial(_to_gloo, node), advice)
 
 
 def _only_for_nccl(source: PythonSource, case: Case, fault: Fault) -> Iterator[Place]:
@@ -108,39 +116,38 @@ def _receiver(source: PythonSource, node: ast.AST) -> str:
 
 
 def _to_gloo(node: ast.expr, file: EditedFile) -> list[Edit]:
-    """Put Gloo in the node's place. Where torch.distributed is at hand, that keeps NCCL for other machines."""
-    written, dist = file.source.segment(node), file.name_for("torch.distributed", node)
+    """Put a choice in the node's place: NCCL where torch has it, and else Gloo."""
+    written = file.source.segment(node)
     if isinstance(node, ast.Attribute):
         gloo = f"{written[: -len(node.attr)]}GLOO"
     else:
         gloo = re.sub(NCCL, "gloo", written, flags=re.IGNORECASE)
     if gloo == written or "\n" in written:  # It is spelt in pieces, or with escapes.
         raise Unsafe
-    choice = f"{written} if {dist}.is_nccl_available() else {gloo}" if dist else gloo
-    is_an_operand = dist and isinstance(file.source.parents[node], (ast.IfExp, ast.BoolOp))
-    return [file.replace(node, f"({choice})" if is_an_operand else choice)]
+    has_nccl, imports = nccl_test(file, node)
+    choice = f"{written} if {has_nccl} else {gloo}"
+    is_an_operand = isinstance(file.source.parents[node], (ast.IfExp, ast.BoolOp))
+    return [*imports, file.replace(node, f"({choice})" if is_an_operand else choice)]
 
 
 def _in_yaml(source: Source, fault: Fault) -> Iterator[Place]:
     """Yield the settings that name NCCL, and the commands that do, whole or as a list of arguments."""
-    lines, settings = source.lines, source.settings()
+    settings = source.settings()
     for before, setting in zip([None, *settings], settings):
         key = setting.keys[-1] if setting.keys else ""
         if before and key in ("-", "value"):  # It follows its flag, or the name of its variable.
             key = before.value if re.fullmatch(r"--[\w.-]+" if key == "-" else r"\w+", before.value) else ""
         if "backend" not in key.lower() or not re.fullmatch(NCCL, setting.value, re.IGNORECASE):
             continue
-        line = lines[setting.line - 1] if setting.line <= len(lines) else ""
-        value = re.sub(NCCL, "gloo", line[setting.start : setting.end], flags=re.IGNORECASE)
         section = "".join(setting.keys[-2:-1])
         if section.isidentifier() and _is_read_only_under_slurm(source, section):
             reason = f"The code reads {section} only when Slurm launches it."
             yield Place(fault.problem, "info", setting.line, None, reason)
-        elif "gloo" in value:
-            yield fault.becomes(setting.line, line[: setting.start] + value + line[setting.end :])
+        else:
+            yield fault.in_words(setting.line, GLOO_IN_SETTINGS)
     for number, code in source.code_lines():
         if re.search(IN_A_COMMAND, code):
-            yield fault.becomes(number, re.sub(IN_A_COMMAND, r"\1gloo", code) + lines[number - 1][len(code) :])
+            yield fault.in_words(number, GLOO_IN_SETTINGS)
 
 
 def _is_read_only_under_slurm(source: Source, section: str) -> bool:
@@ -170,7 +177,11 @@ def _reads_only_under_slurm(reader: PythonSource, section: str) -> bool:
 def _in_a_script(source: Source, fault: Fault) -> Iterator[Place]:
     if re.search(SCRIPT_ASKS_THE_SYSTEM, source.text) and "gloo" in source.text.lower():
         return
-    lines = source.lines
-    for number, code in source.code_lines():
-        if re.search(IN_A_SCRIPT, code) and not re.match(r"(?i)\s*@?(?:echo|printf|write-host|(?:el)?if)\b", code):
-            yield fault.becomes(number, re.sub(IN_A_SCRIPT, r"\1gloo", code) + lines[number - 1][len(code) :])
+    pending = ""
+    for number, code in source.code_lines() if "nccl" in source.text.lower() else ():
+        only_tells = re.match(r"(?i)\s*@?(?:echo|printf|write-host|(?:el)?if)\b", code)
+        if re.search(IN_A_SCRIPT, pending + code) and not only_tells:
+            yield fault.in_words(number, GLOO_IN_SETTINGS)
+        # The value can be on the line after its flag.
+        flag = re.search(r"(?i)(--[\w.-]*backend[\"']?,?)\s*[\\^`]?$", code)
+        pending = f"{flag[1]} " if flag else ""

@@ -23,7 +23,7 @@ ADVICE = (
 @scan_rule("scan.main-guard", cues=("multiprocessing", "ddp_spawn"), probes=("torch",))
 def spawning_is_guarded(source: Source, case: Case) -> Iterator[Place]:
     """No process is spawned while a script is being imported."""
-    if not isinstance(source, PythonSource):
+    if not isinstance(source, PythonSource) or source.is_notebook:  # No child imports a notebook.
         return
     unguarded = {
         statement for call in _spawning_calls(source, case) for statement in _run_on_import(source, call, set())

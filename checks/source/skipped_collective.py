@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import builtins
 import re
+from collections import defaultdict
+from functools import cached_property
 from typing import Iterator, NamedTuple
 
 from ddpdoctor import Case
@@ -52,11 +54,15 @@ def every_rank_reaches_each_collective(source: Source, case: Case) -> Iterator[P
         return
     search = _Search(Flow(source))
     lone = [(function, *each) for function in search.flow.functions for each in search.unanswered(function)]
+    made_in: dict[tuple[str, frozenset[int]], set[Function]] = defaultdict(set)
+    for function, _, use in lone:
+        made_in[use.collective.family, use.ranks].add(function)
     for function, step, use in lone:
         # The two sides can be in two functions, as in the __enter__ and __exit__ of a context manager.
-        is_answered = any(other is not function and _answers(answer, use) for other, _, answer in lone)
-        if not is_answered and not (use.collective.family == "broadcast" and search.has_a_listener(function)):
-            yield _place(step, use, use.is_sure and search.always_runs(function))
+        is_answered = _has_another(made_in[use.collective.family, RANKS - use.ranks], function)
+        has_a_listener = use.collective.family == "broadcast" and _has_another(search.listeners, function)
+        if not is_answered and not has_a_listener:
+            yield _place(step, use, use.is_sure and function in search.always_run)
 
 
 class _Search:
@@ -73,42 +79,46 @@ class _Search:
         if not suspects:
             return
         uses = [(step, use) for step in function.steps for use in self._uses(step, function)]
+        families_by_ranks = {(use.collective.family, use.ranks) for _, use in uses}
+        in_doubt = {use.collective.family for step, use in uses if step.reach.open_tests}
+        by_all = ((step, use) for step, use in uses if use.ranks == RANKS)
+        may_be_parted = {use.collective.family for step, use in by_all if self.flow.may_differ(*step.reach.open_tests)}
+        may_answer = {step.reach.ranks for step in parted if self._may_answer(step, function)}
         said = set()
         for step, use in suspects:
-            is_answered = any(
-                _answers(other, use)
-                or (other.ranks == RANKS and _are_alike(other, use) and self.flow.may_differ(*each.reach.open_tests))
-                for each, other in uses
-            )
-            others = (each for each in parted if not each.reach.ranks & use.ranks)
-            if not (is_answered or step in said or any(self._may_answer(each, function) for each in others)):
+            family, others = use.collective.family, RANKS - use.ranks
+            is_answered = (family, others) in families_by_ranks or family in may_be_parted or others in may_answer
+            if not is_answered and step not in said:
                 said.add(step)
-                is_in_doubt = any(each.reach.open_tests and _are_alike(other, use) for each, other in uses)
-                yield step, use._replace(is_sure=use.is_sure and not is_in_doubt)
+                yield step, use._replace(is_sure=use.is_sure and family not in in_doubt)
 
-    def has_a_listener(self, sender: Function) -> bool:
-        """Whether another function takes broadcasts in a `while` loop, as workers do that serve a driver rank."""
-        source = self.flow.source
-        for call, _ in (step for function in self.flow.functions if function is not sender for step in function.steps):
-            collective = collective_of(call, source)
-            is_broadcast = collective and collective.family == "broadcast"
-            if is_broadcast and any(isinstance(parent, ast.While) for parent, _ in source.ancestors(call)):
-                return True
-        return False
+    @cached_property
+    def listeners(self) -> set[Function]:
+        """The functions that take broadcasts in a `while` loop, as workers do that serve a driver rank."""
+        source, found = self.flow.source, set()
+        for function in self.flow.functions:
+            for call, _ in function.steps:
+                collective = collective_of(call, source)
+                is_broadcast = collective and collective.family == "broadcast"
+                if is_broadcast and any(isinstance(parent, ast.While) for parent, _ in source.ancestors(call)):
+                    found.add(function)
+        return found
 
-    def always_runs(self, wanted: Function) -> bool:
-        """Whether the file is a script that starts a process group, and on every rank gets to this function."""
-        found = self.flow.functions[:1]
+    @cached_property
+    def always_run(self) -> set[Function]:
+        """The functions that every rank gets to, if the file is a script that starts a process group."""
+        pending, found = self.flow.functions[:1], set(self.flow.functions[:1])
         starts_group = False
-        for function in found:
+        for function in pending:  # It grows on the way.
             for call, reach in function.steps:
                 if reach.is_sure and reach.ranks == RANKS:
                     is_alone = getattr(argument(call, "world_size", 3), "value", None) == 1
                     starts_group |= last_name(call.func) == "init_process_group" and not is_alone
                     callee = self.flow.callee(call, function) or self.flow.started(call)
                     if callee and callee not in found:
-                        found.append(callee)
-        return starts_group and wanted in found
+                        found.add(callee)
+                        pending.append(callee)
+        return found if starts_group else set()
 
     def _uses(self, step: Step, caller: Function, depth: int = 0) -> list[Use]:
         call, reach = step
@@ -142,12 +152,8 @@ def _is_optional(step: Step, function: Function) -> bool:
     return any(isinstance(node, ast.Name) and node.id in function.parameters for node in tested)
 
 
-def _are_alike(one: Use, other: Use) -> bool:
-    return one.collective.family == other.collective.family
-
-
-def _answers(one: Use, other: Use) -> bool:
-    return _are_alike(one, other) and not one.ranks & other.ranks
+def _has_another(functions: set[Function], own: Function) -> bool:
+    return any(function is not own for function in functions)
 
 
 def _place(step: Step, use: Use, is_sure: bool) -> Place:

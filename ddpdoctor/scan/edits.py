@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from ddpdoctor.model.problem import Case
+from ddpdoctor.output.secrets import without_secrets
 from ddpdoctor.scan.files import check_syntax, parsing
 from ddpdoctor.scan.rules import Place, ScanRule
 from ddpdoctor.scan.source import Source
@@ -14,7 +15,7 @@ Found = Sequence["tuple[ScanRule, Place]"]
 
 
 class Edit(NamedTuple):
-    """A place, with the lines to replace and the text to put there, if there is a safe one."""
+    """A place, with the lines to replace and the text to put there, if an edit keeps the meaning."""
 
     source: Source
     place: Place
@@ -26,6 +27,12 @@ class Edit(NamedTuple):
     def may_be_garbled(self) -> bool:
         """Whether the replacement has characters that may have been misread, so that pasting it could do harm."""
         return self.source.encoding_is_guessed and not all(line.isascii() for line in self.replacement or ())
+
+    @property
+    def holds_a_secret(self) -> bool:
+        """Whether a report would hide a part of the replacement, so that it can't be pasted from there."""
+        lines = list(self.replacement or ())
+        return bool(without_secrets(lines) != lines)
 
 
 def places_in(source: Source, rule: ScanRule, case: Case) -> list[Place]:
@@ -79,7 +86,7 @@ def _combined(source: Source, group: Found, first: int, last: int, case: Case) -
     """One replacement for overlapping places: each rule is asked again, about the text as earlier ones left it."""
     if len(group) > MAX_PLACES_COMBINED:
         return None
-    lines = source.lines
+    lines = list(source.lines)
     after = len(lines) - last
     for rule, original in group:
         try:

@@ -13,12 +13,16 @@ import warnings
 from typing import Any, Iterator, Sequence
 
 from ddpdoctor.model.errors import UsageError
+from ddpdoctor.scan.notebook import code_of
 from ddpdoctor.scan.source import Project, PythonSource, Source
 from ddpdoctor.util.text import encoding_of
 
 MAX_FILES = 20_000
 MAX_ENTRIES = 2_000_000
 MAX_FILE_BYTES = 2 << 20
+MAX_NOTEBOOK_BYTES = 64 << 20
+"""Most of a notebook is its pictures."""
+MAX_TEXTS_IN_A_FOLDER = 500
 MAX_BYTES = 400 << 20
 MAX_YAML_DEPTH = 200
 MAX_TOKENS = 200_000
@@ -29,10 +33,16 @@ KINDS = {
     **dict.fromkeys((".sh", ".bash", ".slurm", ".sbatch", ".pbs"), "sh"),
     **dict.fromkeys((".bat", ".cmd"), "cmd"),
     ".ps1": "powershell",
+    ".ipynb": "notebook",
+    **dict.fromkeys(
+        (".json", ".jsonc", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin", ".env"), "text"
+    ),
+    **dict.fromkeys((".mk", ".zsh", ".fish", ".csh", ".lsf", ".sge", ".sub", ".job", ".dockerfile"), "text"),
 }
+NAMES_OF_TEXTS = ("makefile", "gnumakefile", "dockerfile", "justfile", ".env")
 SKIPPED_FOLDERS = ("site-packages", "dist-packages", "node_modules", "__pycache__")
 MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
-NAMES_OF_KINDS = "Python, YAML, shell or batch"
+NAMES_OF_KINDS = "Python, notebook, settings, shell or batch"
 
 
 def read_project(path: str) -> tuple[Project, dict[str, str]]:
@@ -47,13 +57,10 @@ def read_project(path: str) -> tuple[Project, dict[str, str]]:
         raise UsageError(f"can't read {path}: {reason}" if reason else f"{path} holds no {NAMES_OF_KINDS} file")
     project, size = Project(), 0
     for each in paths:
-        name, kind = os.path.normpath(each), _kind_of(each)
+        name = os.path.normpath(each)
         try:
-            text, encoding = _text_of(each)
-            source = (PythonSource if kind == "python" else Source)(name, kind, text, project)
-            source.encoding = encoding
-            source.encoding_is_guessed = kind != "python" and (not encoding.startswith("utf") or "\ufffd" in text)
-            check_syntax(source)
+            sources = _sources_in(name, project)
+            check_syntax(sources[0])
         except OSError as error:
             unread[name] = error.strerror or str(error)
         except (SyntaxError, ValueError) as error:
@@ -61,17 +68,31 @@ def read_project(path: str) -> tuple[Project, dict[str, str]]:
         except (RecursionError, MemoryError):
             unread[name] = "it is nested too deeply"
         else:
-            project.sources.append(source)
-            size += len(source.text)
+            project.sources += sources
+            size += len(sources[0].text)
         if size > MAX_BYTES:
             raise UsageError(f"{path} holds more than {MAX_BYTES >> 20} MB of source; name one project's folder")
     return project, unread
+
+
+def _sources_in(path: str, project: Project) -> list[Source]:
+    """Read a file. A notebook gives its Python code, and its commands."""
+    kind, (text, encoding) = _kind_of(path), _text_of(path)
+    if kind == "notebook":
+        python, commands = code_of(text)
+        return [PythonSource(path, "python", python, project), Source(path, "text", commands, project)]
+    source = (PythonSource if kind == "python" else Source)(path, kind, text, project)
+    source.encoding = encoding
+    source.encoding_is_guessed = kind != "python" and (not encoding.startswith("utf") or "\ufffd" in text)
+    return [source]
 
 
 def may_hold(path: str, cues: Sequence[str]) -> bool:
     """Whether a file that was not parsed has one of these lower-case texts. One that can't be read may."""
     if not os.path.isfile(path):
         return os.path.isdir(path)
+    if _kind_of(path) == "text" and os.path.getsize(path) > MAX_FILE_BYTES:  # It is data, which holds any word.
+        return False
     wanted, tail = [cue.encode() for cue in cues], b""
     try:
         with open(path, "rb") as file:
@@ -86,7 +107,29 @@ def may_hold(path: str, cues: Sequence[str]) -> bool:
 
 
 def _kind_of(path: str) -> str:
-    return KINDS.get(os.path.splitext(path)[1].lower(), "")
+    name = os.path.basename(path).lower()
+    if name in NAMES_OF_TEXTS:
+        return "text"
+    return KINDS.get(os.path.splitext(name)[1], "") if "." in name else _kind_of_program(path)
+
+
+def _kind_of_program(path: str) -> str:
+    """The kind of an executable file without an extension, by its `#!` line."""
+    if not (os.access(path, os.R_OK | os.X_OK) and os.path.isfile(path)):
+        return ""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        program = re.match(rb"#!.*?[/ ](?:ba)?(sh\b|python)", file.readline(200))
+        return program[1].decode() if program else ""
+    return ""
+
+
+def _without_data(folder: str, paths: list[str], unread: dict[str, str]) -> list[str]:
+    """Leave out a folder's settings if they are so many that they are a data set."""
+    code = [path for path in paths if _kind_of(path) != "text"]
+    if len(paths) - len(code) <= MAX_TEXTS_IN_A_FOLDER:
+        return paths
+    unread[os.path.normpath(os.path.join(folder, "*"))] = f"{len(paths) - len(code)} files such as JSON, taken for data"
+    return code
 
 
 def _walk(root: str, unread: dict[str, str]) -> Iterator[str]:
@@ -101,9 +144,10 @@ def _walk(root: str, unread: dict[str, str]) -> Iterator[str]:
         rules = [*ignores.pop(folder), *_ignores_in(folder)]
         folders[:] = [name for name in sorted(folders) if _is_the_projects(os.path.join(folder, name), rules)]
         ignores.update({os.path.join(folder, name): rules for name in folders})
-        named = (os.path.join(folder, name) for name in sorted(files) if _kind_of(name))
-        sources = [path for path in named if not _is_ignored(path, "", rules)]
-        found, entries = found + len(sources), entries + len(files) + len(folders)
+        named = filter(_kind_of, (os.path.join(folder, name) for name in sorted(files)))
+        sources = _without_data(folder, [path for path in named if not _is_ignored(path, "", rules)], unread)
+        found += sum(_kind_of(path) != "text" for path in sources)
+        entries += len(files) + len(folders)
         if found > MAX_FILES or entries > MAX_ENTRIES:
             limit = f"{MAX_FILES} source files" if found > MAX_FILES else f"{MAX_ENTRIES} files"
             raise UsageError(f"{root} holds more than {limit}; name the folder with the project's code")
@@ -158,10 +202,11 @@ def _text_of(path: str) -> tuple[str, str]:
     """Read a file. Return its text with line feeds, and its encoding."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError("it is not a regular file")
+    limit = MAX_NOTEBOOK_BYTES if _kind_of(path) == "notebook" else MAX_FILE_BYTES
+    if os.path.getsize(path) > limit:
+        raise ValueError(f"it is larger than {limit >> 20} MB")
     with open(path, "rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MB")
+        data = file.read(limit)
     if _kind_of(path) == "python":
         text, encoding = _python_text(data)
     else:

@@ -18,6 +18,7 @@ from ddpdoctor.scan.source import PythonSource, Source
 
 MAX_LINE_LENGTH = 300
 MAX_REASONS = 4
+LINES_OF_A_NOTEBOOK = "In a notebook, the lines of all code cells are counted as one script."
 BY_HAND = "change it by hand: no edit is sure to keep the meaning of what stands around it."
 
 
@@ -29,6 +30,7 @@ def finding_for(edits: Sequence[Edit], case: Case, checks: list[CheckResult]) ->
     has_many_reasons = len(reasons) > MAX_REASONS
     evidence = [_quote(edit) + (f" | {edit.place.reason}" if has_many_reasons else "") for edit in listed]
     evidence += _folded(edits[len(listed) :])
+    evidence += [LINES_OF_A_NOTEBOOK for edit in listed if edit.source.is_notebook]
     summary = reasons[0] if has_many_reasons else " ".join(reasons)
     finding = first.problem.finding(first.severity, summary, *dict.fromkeys(evidence), scanned=True)
     finding = best_remedies_first(advise_safely(finding, case, checks))
@@ -64,7 +66,7 @@ def _location(source: Source, line: int) -> Location:
 
 def _steps(edits: Sequence[Edit]) -> Iterator[Step]:
     """Yield a step for each replacement and each advice. Places that take the same share one."""
-    by_text: dict[tuple[str, bool], dict[str, None]] = {}
+    by_text: dict[tuple[str, str], dict[str, None]] = {}
     by_advice: dict[str, dict[str, None]] = {}
     for edit in edits:
         first, last = edit.first_line, edit.last_line
@@ -72,13 +74,18 @@ def _steps(edits: Sequence[Edit]) -> Iterator[Step]:
             by_advice.setdefault(edit.place.advice or BY_HAND, {})[f"{edit.source.name}:{edit.place.line}"] = None
         else:
             name = f"{edit.source.name}:{first}" + (f"-{last}" if last > first else "")
-            by_text.setdefault((textwrap.dedent("\n".join(edit.replacement)), edit.may_be_garbled), {})[name] = None
-    for (text, may_be_garbled), names in by_text.items():
+            by_text.setdefault(_as_shown(edit), {})[name] = None
+    for (text, caveat), names in by_text.items():
         intro = f"{', '.join(names)} {'becomes' if len(names) == 1 else 'become'}"
-        if may_be_garbled:
-            outline = re.sub(r"[^\0-\x7f]+", "<...>", text)
-            yield Step(f"{intro}, with the file's own text for each <...>, since its encoding is not known: {outline}")
-        else:
-            yield Step(f"{intro}:", code=tuple(text.split("\n")))
+        yield Step(f"{intro}, {caveat}: {text}") if caveat else Step(f"{intro}:", code=tuple(text.split("\n")))
     for advice, names in by_advice.items():
         yield Step(f"{', '.join(names)}: {advice}")
+
+
+def _as_shown(edit: Edit) -> tuple[str, str]:
+    """The text of a replacement, and why it can't be pasted as it is, or ""."""
+    text = textwrap.dedent("\n".join(edit.replacement or ()))
+    if edit.may_be_garbled:
+        outline = re.sub(r"[^\0-\x7f]+", "<...>", text)
+        return outline, "with the file's own text for each <...>, since its encoding is not known"
+    return text, "with the file's own secrets, which only --diff shows" if edit.holds_a_secret else ""

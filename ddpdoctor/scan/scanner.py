@@ -94,6 +94,7 @@ def scan_project(
     checks, advised_for = [*crashed, *runner.results()], _with_the_projects_packages(case, project) if edits else case
     cues = {cue for rule in rules for cue in rule.cues}
     matter = {name for name in unread if may_hold(name, list(cues))}
+    files = len({source.name for source in project.sources})
     untested = [
         _unparsed(unread, matter),
         runner.silenced and f"{count(runner.silenced, 'place')} that a comment silences",
@@ -106,11 +107,11 @@ def scan_project(
         order=list,
         ignored=runner.ignored,
         tables=(_table_of(unread, matter),) if unread else (),
-        tested=(f"the text of {count(len(project.sources), 'file')}",),
+        tested=(f"the text of {count(files, 'file')}",),
         untested=(*(each for each in untested if each), "values set at run time"),
         facts={
             "scan": {
-                "files": len(project.sources),
+                "files": files,
                 "places": [_as_data(edit) for edit in edits],
                 "unparsed": [{"file": name, "reason": why, "matters": name in matter} for name, why in unread.items()],
             }
@@ -138,13 +139,14 @@ def _with_the_projects_packages(case: Case, project: Project) -> Case:
 
 def _as_data(edit: Edit) -> dict[str, Any]:
     """An edit as it appears under `facts.scan.places`."""
+    cannot_be_pasted = edit.may_be_garbled or edit.holds_a_secret or edit.source.is_notebook
     return {
         "code": edit.place.problem.code,
         "severity": edit.place.severity,
         "file": edit.source.name,
         "line": edit.place.line,
         "replaces": [edit.first_line, edit.last_line],
-        "replacement": None if edit.may_be_garbled or edit.replacement is None else list(edit.replacement),
+        "replacement": None if cannot_be_pasted or edit.replacement is None else list(edit.replacement),
         "reason": edit.place.reason,
         "advice": edit.place.advice,
     }

@@ -13,8 +13,6 @@ CONTINUES = ("\\", "^", "`")
 
 def is_silenced(source: Source, place: Place) -> bool:
     """Whether such a comment is on the place's lines, or alone above them or above the command that they continue."""
-    if "ddpdoctor" not in source.text.lower():
-        return False
     lines, first = source.lines, place.line
     while first > 1 and lines[first - 2].endswith(CONTINUES):
         first -= 1

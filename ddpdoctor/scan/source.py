@@ -49,7 +49,7 @@ class Source:
     def __init__(self, name: str, kind: str, text: str, project: Project) -> None:
         self.name = name
         self.kind = kind
-        """python, yaml, sh, cmd or powershell."""
+        """python, yaml, sh, cmd, powershell, or text for other settings and commands."""
         self.text = text
         """Its lines end in a line feed, however they were saved."""
         self.project = project
@@ -59,8 +59,13 @@ class Source:
         """It was read in a code page that nothing declares, so only its ASCII is sure to be right."""
 
     @property
+    def is_notebook(self) -> bool:
+        """Whether the text is the code of a notebook's cells. Its lines are then not those of the file."""
+        return self.name.lower().endswith(".ipynb")
+
+    @cached_property
     def lines(self) -> list[str]:
-        """The file's lines, without their line feeds."""
+        """The file's lines, without their line feeds. Copy the list before you change it."""
         return self.text.split("\n")
 
     def with_text(self: S, text: str) -> S:

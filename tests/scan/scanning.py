@@ -3,11 +3,12 @@
 import subprocess
 
 from ddpdoctor import Case, Facts, Shell
-from ddpdoctor.scan import ScanRule
+from ddpdoctor.scan import Place, ScanRule, scan_rule
 from ddpdoctor.scan.files import read_project
 from ddpdoctor.scan.patch import patch_for
 from ddpdoctor.scan.scanner import scan_project
 from ddpdoctor_checks.facts.torch_build import TorchBuild
+from ddpdoctor_checks.pytorch.backends import NCCL_NOT_BUILT
 from tests.logs.reading import catalog
 
 HANDLERS = ("env", "tcp", "file")
@@ -20,6 +21,14 @@ MACHINES = {
     "windows-2.4": ("Windows", TorchBuild("2.4.1", handlers=HANDLERS, store_error="was build without libuv support")),
     "no torch": ("Linux", None),
 }
+
+
+@scan_rule("scan.any-nccl")
+def any_nccl(source, case):
+    """A rule that edits files of every kind."""
+    for number, line in enumerate(source.lines, 1):
+        if "nccl" in line:
+            yield Place(NCCL_NOT_BUILT, "error", number, (line.replace("nccl", "gloo"),), "It names NCCL.")
 
 
 def write(folder, files):

@@ -1,13 +1,14 @@
 """Which files are read, and what becomes of those that can't be."""
 
 import os
+import time
 
 import pytest
 
 from ddpdoctor import UsageError
 from ddpdoctor.model.problem import Location
 from ddpdoctor.scan import files, scan_rule
-from tests.scan.scanning import edits, scan, write
+from tests.scan.scanning import any_nccl, edits, scan, write
 
 LINE = 'backend = "nccl"\n'
 
@@ -45,7 +46,7 @@ def test_nothing_parsed_is_not_ready(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("name", "line"), [("a.yml", "{训练: 1, backend: nccl}"), ("a.bat", "训练 --backend nccl")])
 def test_however_a_file_was_saved(tmp_path, name, line, encoding):
-    found = edits(scan(tmp_path, {name: f"# 启动分布式训练\r\n{line}\r\n".encode(encoding)}))
+    found = edits(scan(tmp_path, {name: f"# 启动分布式训练\r\n{line}\r\n".encode(encoding)}, rules=[any_nccl]))
     assert found == [("nccl-not-built", 2, line.replace("nccl", "gloo"))]
 
 
@@ -54,7 +55,7 @@ def test_however_a_file_was_saved(tmp_path, name, line, encoding):
 )
 def test_text_in_a_guessed_encoding_is_never_offered_for_pasting(tmp_path, encoding, word):
     script = f"run --name {word} --backend nccl\nrun --backend nccl\n"
-    report = scan(tmp_path, {"a.bat": script.encode(encoding)})
+    report = scan(tmp_path, {"a.bat": script.encode(encoding)}, rules=[any_nccl])
     assert [place["replacement"] for place in report.facts["scan"]["places"]] == [None, ["run --backend gloo"]]
     by_hand, pasted = report.findings[0].remedies[0].steps
     assert by_hand.code == ()
@@ -81,7 +82,7 @@ def test_a_finding_is_located_at_its_first_place(tmp_path, name, text, line, fun
 )
 def test_python_is_read_in_the_encoding_that_it_declares(tmp_path, encoding, word):
     line = f"f('{word}', backend='nccl')"
-    found = edits(scan(tmp_path, {"a.py": f"# coding: {encoding}\r\n{line}\r\n".encode(encoding)}))
+    found = edits(scan(tmp_path, {"a.py": f"# coding: {encoding}\r\n{line}\r\n".encode(encoding)}, rules=[any_nccl]))
     assert found == [("nccl-not-built", 2, line.replace("nccl", "gloo"))]
 
 
@@ -96,7 +97,7 @@ def test_python_that_python_cannot_decode_is_listed(tmp_path, data):
 
 def test_yaml_tags_are_not_run(tmp_path):
     text = f"a: !!python/object/apply:os.mkdir ['{tmp_path}/ran']\nb: &x [1]\nc: *x\n---\nbackend: nccl\n"
-    assert edits(scan(tmp_path, {"a.yml": text})) == [("nccl-not-built", 5, "backend: gloo")]
+    assert edits(scan(tmp_path, {"a.yml": text})) == [("nccl-not-built", 5, None)]
     assert not (tmp_path / "ran").exists()
 
 
@@ -104,6 +105,54 @@ def test_too_many_files_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_FILES", 1)
     with pytest.raises(UsageError, match="more than 1 source files"):
         scan(tmp_path, {"a.py": "", "b.py": ""})
+
+
+def test_settings_do_not_count_towards_that_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_FILES", 1)
+    assert scan(tmp_path, {"a.py": "", "a.json": "{}", "b.json": "{}"}).verdict == "ready"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [{"a.json": '["lightning",' + " " * (3 << 20) + "1]"}, {f"data/{n}.json": '"lightning"' for n in range(501)}],
+    ids=["large", "many"],
+)
+def test_json_that_is_data_is_listed_and_does_not_matter(tmp_path, data):
+    [unparsed] = scan(tmp_path, {"a.py": "", **data}).facts["scan"]["unparsed"]
+    assert not unparsed["matters"]
+
+
+@pytest.mark.parametrize(
+    ("program", "places"),
+    [("#!/bin/bash\nrun --backend nccl", 1), (f"#!/usr/bin/env python3\n{LINE}", 1), (f"\x7fELF\n{LINE}", 0)],
+)
+def test_a_program_without_an_extension_is_known_by_its_first_line(tmp_path, program, places):
+    write(tmp_path, {"train": program, "a.py": ""})
+    (tmp_path / "train").chmod(0o755)
+    assert len(edits(scan(tmp_path, {}))) == places
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize(
+    "part",
+    [
+        "def f{0}():\n    if rank == 0:\n        dist.barrier()\n",
+        "def f{0}():\n    if rank == 0:\n        dist.broadcast(x, 0)\nf{0}()\n",
+        "if rank == 0:\n    dist.barrier()\n",
+        "def f{0}():\n    if x:\n        dist.init_process_group('nccl')\n",
+        "x = x + 1\ndist.reduce(x, 0)\n",
+    ],
+    ids=["functions", "functions that are called", "branches", "edits", "reductions"],
+)
+def test_the_time_grows_in_step_with_the_file(tmp_path, part):
+    def cpu_seconds(parts):
+        write(tmp_path, {"a.py": "import torch.distributed as dist\n" + "".join(map(part.format, range(parts)))})
+        start = time.process_time()
+        scan(tmp_path, {})
+        return time.process_time() - start
+
+    cpu_seconds(1)  # It loads the rules.
+    assert cpu_seconds(1600) < 2.5 * 16 * cpu_seconds(100)
 
 
 def test_a_rule_that_crashes_leaves_the_scan_incomplete(tmp_path):

@@ -13,7 +13,7 @@ from ddpdoctor import free_port
 from ddpdoctor.scan import Place, scan_rule
 from ddpdoctor_checks.pytorch.backends import NCCL_NOT_BUILT
 from tests.lab.doctor import run
-from tests.scan.scanning import edits, mend, scan
+from tests.scan.scanning import any_nccl, edits, mend, scan
 
 DIST = "import torch.distributed as dist\n"
 MP = "import multiprocessing\nmultiprocessing.set_start_method('spawn', force=True)\ndef a(): pass\n"
@@ -129,6 +129,23 @@ def test_the_edited_trainer_asks_for_gloo(tmp_path, lab_python, python, program,
     assert job.out.split()[-1:] == ["gloo"], job.err
 
 
+WITH_A_PASSWORD = DIST + 'dist.init_process_group("nccl", init_method="tcp://bob:S3cretPassw0rd@node1:29500")'
+
+
+def test_a_line_with_a_secret_is_not_offered_for_pasting(tmp_path):
+    [step] = scan(tmp_path, {"a.py": WITH_A_PASSWORD}).findings[0].remedies[0].steps
+    assert step.code == ()
+
+
+def test_a_line_with_a_secret_has_no_replacement_in_json(tmp_path):
+    assert edits(scan(tmp_path, {"a.py": WITH_A_PASSWORD})) == [("nccl-not-built", 2, None)]
+
+
+def test_the_patch_edits_a_line_with_a_secret(tmp_path):
+    mend(tmp_path, {"a.py": WITH_A_PASSWORD})
+    assert 'else "gloo", init_method="tcp://bob:S3cretPassw0rd@' in (tmp_path / "a.py").read_text()
+
+
 def test_an_edit_that_would_not_parse_becomes_advice(tmp_path):
     rule = scan_rule("scan.wrong")(lambda source, case: [Place(NCCL_NOT_BUILT, "error", 1, ("(",), "It is wrong.")])
     assert edits(scan(tmp_path, {"a.py": "a = 1"}, rules=[rule])) == [("nccl-not-built", 1, None)]
@@ -183,5 +200,5 @@ def test_a_script_keeps_its_encoding_and_its_mixed_line_endings(tmp_path, name, 
     text = (
         "\ufeff" * (encoding == "utf-16-be") + "# 启动分布式训练\r\nrun --name 训练 --backend nccl\nrun --backend nccl"
     )
-    mend(tmp_path, {name: text.encode(encoding)})
+    mend(tmp_path, {name: text.encode(encoding)}, rules=[any_nccl])
     assert (tmp_path / name).read_bytes() == text.replace("nccl", "gloo").encode(encoding)

@@ -1,10 +1,13 @@
 """Code that asks for NCCL on a machine that has none."""
 
+import builtins
+from unittest import mock
+
 import pytest
 
 from ddpdoctor_checks.source.backend import backend_exists
 from tests.lab.cases import Scanned, each
-from tests.scan.scanning import edits, scan
+from tests.scan.scanning import edits, mend, scan
 
 NAMES_NCCL = {"a.py": 'import torch.distributed as dist\ndist.init_process_group("nccl")'}
 CASES = {
@@ -39,11 +42,17 @@ def test_case(case, snapshot):
         ("a.sh", "BACKEND=${1:-nccl}"),
         ("a.bat", 'set "DIST_BACKEND=nccl"'),
         ("a.ps1", '$backend = "nccl"'),
+        ("a.json", '{"dist": {"backend": "nccl"}}'),
+        ("a.json", '{"args": ["--backend", "nccl"]}'),
+        ("a.toml", "dist_backend = 'nccl'"),
+        ("a.ini", "backend: nccl"),
+        ("Makefile", "BACKEND ?= nccl"),
+        ("Dockerfile", "ENV DIST_BACKEND nccl"),
     ],
 )
 def test_nccl_is_found_only_where_it_is_missing(tmp_path, name, text):
     files = {name: f"\n{text}\n"}
-    assert edits(scan(tmp_path, files)) == [("nccl-not-built", 2, text.replace("nccl", "gloo"))]
+    assert edits(scan(tmp_path, files)) == [("nccl-not-built", 2, None)]
     assert scan(tmp_path, files, "no torch").verdict == "warnings"
     assert scan(tmp_path, files, "cuda").verdict == "ready"
 
@@ -64,11 +73,63 @@ def test_nccl_is_found_only_where_it_is_missing(tmp_path, name, text):
         ("a.yml", "# backend: nccl\ndependencies: [nccl]\nbackends: [nccl, gloo]\nbackend: gloo"),
         ("a.sh", "# --backend nccl\nexport NCCL_DEBUG=INFO\necho using backend nccl"),
         ("a.bat", "REM --backend nccl"),
+        ("a.json", '{"backends": ["nccl", "gloo"], "backend": "gloo", "needs": "nccl"}'),
+        ("a.toml", 'build-backend = "hatchling.build"\ndependencies = ["nvidia-nccl-cu12", "lightning"]'),
     ],
 )
 @pytest.mark.parametrize("machine", ["cpu", "windows", "no torch"])
 def test_guarded_code_and_mere_mentions_are_left_alone(tmp_path, name, text, machine):
     assert edits(scan(tmp_path, {name: text}, machine)) == []
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.json", '["--backend",\n "nccl"]'), ("a.sh", "run --backend \\\n nccl")])
+def test_a_value_on_the_line_after_its_flag(tmp_path, name, text):
+    assert edits(scan(tmp_path, {name: text})) == [("nccl-not-built", 2, None)]
+
+
+def backends_asked_for(program, has_nccl):
+    """Run a program with mock modules, and return the arguments of its calls of start, Trainer and the like."""
+    calls = []
+
+    def note(*positional, **named):
+        calls.append((positional, named))
+        return named
+
+    module = mock.Mock(is_nccl_available=lambda: has_nccl, environ={})
+    module.distributed = module.strategies = module
+    module.Trainer = module.DDPStrategy = module.init_distributed = note
+    exec(program, {"__builtins__": {**vars(builtins), "__import__": lambda *_: module}, "start": note})
+    return calls, module.environ
+
+
+PROGRAMS = {
+    "torch.distributed at hand": "import torch\nstart(backend='nccl')",
+    "only another part of torch": "from torch.nn import Linear\ndef f(backend='nccl'):\n    start(backend)\nf()",
+    "twice in a function": "from torch import nn\ndef f():\n    start(backend='nccl')\n    start(backend='nccl')\nf()",
+    "twice on a line": "from torch import nn\nstart(backend='nccl'); start(backend='nccl')",
+    "Lightning's strategy by name": "import pytorch_lightning as pl\npl.Trainer(strategy='ddp')",
+    "Lightning's strategy": "from lightning.pytorch.strategies import DDPStrategy\nDDPStrategy()",
+    "Lightning's variable": "import pytorch_lightning as pl\npl.Trainer(accelerator='ddp')",
+    "DeepSpeed": "import deepspeed\ndeepspeed.init_distributed()",
+}
+
+
+@pytest.mark.parametrize("has_nccl", [False, True])
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=list(PROGRAMS))
+def test_an_edited_program_asks_for_gloo_only_without_nccl(tmp_path, program, has_nccl):
+    mend(tmp_path, {"a.py": program}, "windows", deepspeed="0.10.0")
+    assert ("gloo" in str(backends_asked_for((tmp_path / "a.py").read_text(), has_nccl))) != has_nccl
+
+
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=list(PROGRAMS))
+def test_an_edited_program_has_nothing_left_to_change(tmp_path, program):
+    mend(tmp_path, {"a.py": program}, "windows", deepspeed="0.10.0")
+    assert edits(scan(tmp_path, {}, "windows", deepspeed="0.10.0")) == []
+
+
+def test_no_import_is_put_into_a_class(tmp_path):
+    program = "from torch import nn\nclass A:\n    def start(self, backend='nccl'): pass"
+    assert edits(scan(tmp_path, {"a.py": program})) == [("nccl-not-built", 3, None)]
 
 
 def test_asking_for_cuda_is_no_guard_on_a_cuda_build_without_nccl(tmp_path):

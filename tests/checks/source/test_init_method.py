@@ -71,8 +71,8 @@ def test_a_store_that_asks_for_libuv(tmp_path):
 
 
 def test_two_faults_in_one_call_get_one_replacement(tmp_path):
-    found = edits(scan(tmp_path, {"a.py": "import os\ninit_process_group(\n    'nccl',\n)"}, "windows-1.7"))
-    mended = f"    'gloo', init_method=\"{URL}\", {RANKS},"
+    found = edits(scan(tmp_path, {"a.py": "import os, torch\ninit_process_group(\n    'nccl',\n)"}, "windows-1.7"))
+    mended = f"    'nccl' if torch.distributed.is_nccl_available() else 'gloo', init_method=\"{URL}\", {RANKS},"
     assert sorted(found) == [("nccl-not-built", 3, mended), ("rendezvous-handler-missing", 3, mended)]
 
 
