@@ -27,7 +27,7 @@ IN_A_SCRIPT = (
 IN_A_COMMAND = rf"(?i)--[\w.-]*backend(?:=|\s+)[\"']?{NCCL}(?![\w./-])"
 SCRIPT_ASKS_THE_SYSTEM = r"(?i)uname|OSTYPE|%OS%|\$Is(?:Windows|Linux|MacOS)|is_nccl_available"
 BARRIER_REFUSES_DEVICE_IDS = ((1, 8), (2, 0))
-GLOO_IN_CODE = 'write "nccl" if torch.distributed.is_nccl_available() else "gloo".'
+GLOO_IN_CODE = 'import torch, and write "nccl" if torch.distributed.is_nccl_available() else "gloo".'
 GLOO_IN_SETTINGS = (
     "change nccl to gloo on this machine only. Don't commit that: machines that have NCCL should keep it."
 )
