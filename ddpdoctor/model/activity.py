@@ -40,6 +40,16 @@ class OneProcess:
 
 
 @dataclass(frozen=True)
+class PythonpathUse:
+    """A line of a script that gives PYTHONPATH a default or uses it as a path, and so minds the hook being on it."""
+
+    path: str
+    line: int
+    text: str
+    is_a_default: bool
+
+
+@dataclass(frozen=True)
 class JobActivity(Section, id="activity"):
     """The section `activity`, which checks with `scope="run"` judge while the job runs and after its end."""
 
@@ -57,5 +67,9 @@ class JobActivity(Section, id="activity"):
     group_made_through: Tuple[str, ...] = ()
     """The import names of the installed packages through which the job called `init_process_group`."""
     one_process: Optional[OneProcess] = None
+    hook_is_on_pythonpath: bool = False
+    """Whether the command's shell, if it has one, saw the hook there."""
+    pythonpath_uses: Tuple[PythonpathUse, ...] = field(default=(), metadata=UNSAVED, repr=False)
+    """Those found before the start kept the hook off PYTHONPATH."""
     scripts: Mapping[str, str] = field(default_factory=dict, metadata=UNSAVED, repr=False)
     """The text of each script that the command or one of its processes named, by path."""

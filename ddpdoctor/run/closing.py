@@ -14,7 +14,7 @@ from ddpdoctor.model.facts import Facts, Section
 from ddpdoctor.model.job import Interpreter, Job
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case, Finding
-from ddpdoctor.model.remedy import Step
+from ddpdoctor.model.remedy import Remedy, Step
 from ddpdoctor.model.report import CheckResult, Report
 from ddpdoctor.model.serialize import ShapeError, from_json, to_json
 from ddpdoctor.model.shell import Shell
@@ -60,6 +60,18 @@ def without_patch_remedies(report: Report) -> Report:
     """Drop the remedies that are a patch of `--fix`, since the job has just failed with or without it."""
     findings = [
         replace(finding, remedies=tuple(each for each in finding.remedies if not (each.change and each.change.patches)))
+        for finding in report.findings
+    ]
+    return replace(report, findings=tuple(findings))
+
+
+def with_the_hook_suspected(report: Report, is_likely: bool) -> Report:
+    """Add to the advice for a missing module that the hook may have kept a script's default off PYTHONPATH."""
+    remedy = Remedy("if a script gives PYTHONPATH a default, the doctor's hook was in its way: give `run` --no-hook.")
+    findings = [
+        replace(finding, remedies=(remedy,) if is_likely else (*finding.remedies, remedy))
+        if finding.code == "missing-module"
+        else finding
         for finding in report.findings
     ]
     return replace(report, findings=tuple(findings))

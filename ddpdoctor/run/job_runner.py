@@ -30,6 +30,7 @@ from ddpdoctor.run.execute import Ending, execute
 from ddpdoctor.run.hangs import KILLED_EXIT, HangHandler
 from ddpdoctor.run.in_job import ANY_LAUNCHER, how_to_call
 from ddpdoctor.run.permanent import steps_for_patches, steps_for_settings
+from ddpdoctor.run.pythonpath import scripts_named_by, sparing_pythonpath, uses_of_pythonpath
 from ddpdoctor.run.watch import JobWatcher
 
 
@@ -107,9 +108,10 @@ class JobRunner:
             if with_hook and (change.patches or not self._command.runs_inline_code):
                 with self._surviving_faults():
                     folder = workspace.new_folder("-job")
-                    patches = [patch for patch in self._catalog.of(Patch) if patch.name in change.patches]
-                    run = how_to_call(self._job, self._options, self._flags, self._examined(), self._joins_as())
-                    env.update(hook_variables(patches, folder, env, run))
+                    uses = uses_of_pythonpath(scripts_named_by(words, env), env)
+                    hook = self._hook_variables(change, folder, env)
+                    env.update(sparing_pythonpath(hook, uses, env) if uses else hook)
+                    activity = replace(activity, hook_is_on_pythonpath=not uses, pythonpath_uses=uses)
                     listeners = (self._on_decision, self._on_progress, self._tell_new)
                     watcher = watching.enter_context(JobWatcher(folder, words, activity, *listeners))
                     self._hangs = HangHandler(
@@ -136,6 +138,11 @@ class JobRunner:
         for loss in ending.losses:
             say(f"ddpdoctor: some of the job's output was lost: {loss}")
         return KILLED_EXIT if killed_for else ending.exit_code or int(bool(ending.losses))
+
+    def _hook_variables(self, change: Change, folder: str, env: dict[str, str]) -> dict[str, str]:
+        patches = [patch for patch in self._catalog.of(Patch) if patch.name in change.patches]
+        run = how_to_call(self._job, self._options, self._flags, self._examined(), self._joins_as())
+        return hook_variables(patches, folder, env, run)
 
     def _on_start(self, pid: int) -> None:
         if self._hangs:
@@ -229,4 +236,6 @@ class JobRunner:
         case = self._case() if latest else None
         logs = [("output", ending.transcript.open())]
         report = explain_files(logs, self._catalog, case=case, failed=True, also_used=activity.group_made_through)
+        if activity.hook_is_on_pythonpath and not self._command.is_readable:
+            report = closing.with_the_hook_suspected(report, is_likely=bool(activity.pythonpath_uses))
         return closing.without_patch_remedies(report)

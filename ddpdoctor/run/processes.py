@@ -43,7 +43,7 @@ class ProcessSurvey:
 
     def read_scripts(self, words: Sequence[str], folder: str) -> None:
         """Keep the text of the scripts that a command names."""
-        for name in _script_names(words):
+        for name in script_names(words):
             path = os.path.normpath(os.path.join(folder, name))
             if path not in self.scripts and len(self.scripts) < MAX_SCRIPTS:
                 self.scripts.update(read_script(path))
@@ -74,7 +74,7 @@ def read_script(path: str) -> dict[str, str]:
     return {}
 
 
-def _script_names(words: Sequence[str]) -> Iterator[str]:
+def script_names(words: Sequence[str]) -> Iterator[str]:
     program = program_name(words[0])
     if program == "make":
         yield from MAKEFILES

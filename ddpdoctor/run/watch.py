@@ -14,6 +14,7 @@ from ddpdoctor.run.decision import Decision
 from ddpdoctor.run.events import EventReader
 from ddpdoctor.run.job_folder import JobFolder
 from ddpdoctor.run.processes import ProcessSurvey
+from ddpdoctor.run.pythonpath import uses_of_pythonpath
 
 FASTEST_POLL_SECONDS = 0.05
 SLOWEST_POLL_SECONDS = 2.0
@@ -21,6 +22,7 @@ TIDY_SECONDS = 2.0
 SURVEY_SECONDS = 0.5
 SURVEY_SECONDS_IN_TRAINING = 10.0
 SLOWEST_SURVEY_SECONDS = 30.0
+JUDGED_AT_ONCE = ("unhooked", "one_process", "pythonpath_uses")
 SLOWING = 0.02
 """Looking gets rarer as the job gets older: the pause is this share of the time since anything happened."""
 
@@ -46,6 +48,7 @@ class JobWatcher:
         self._survey = ProcessSurvey(self._events.has_loaded_the_hook)
         self._last_event = self._last_survey = self._last_tidy = time.monotonic()
         self._has_a_group = False
+        self._scripts_searched = 0
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
@@ -87,7 +90,10 @@ class JobWatcher:
             self._last_event = time.monotonic()
             self._take(event.pop("event"), event)
         self.activity = replace(self.activity, unhooked=tuple(self._survey.unhooked), scripts=self._survey.scripts)
-        if (self.activity.unhooked, self.activity.one_process) != (before.unhooked, before.one_process):
+        if before.hook_is_on_pythonpath and len(self._survey.scripts) != self._scripts_searched:
+            self._scripts_searched = len(self._survey.scripts)
+            self.activity = replace(self.activity, pythonpath_uses=uses_of_pythonpath(self._survey.scripts, os.environ))
+        if any(getattr(self.activity, field) != getattr(before, field) for field in JUDGED_AT_ONCE):
             self._on_change(self.activity)
 
     def _take(self, kind: str, event: dict[str, Any]) -> None:
