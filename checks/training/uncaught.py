@@ -66,7 +66,7 @@ def _fix_uncaught_exception(case: Case) -> Iterator[Remedy]:
 UNCAUGHT_EXCEPTION = Problem(
     code="uncaught-exception",
     title="An exception was raised",
-    why="The doctor knows no more of this error than it says itself. The launcher's errors after it only pass it on.",
+    why="The doctor knows no more of this error than it says itself.",
     remedies=_fix_uncaught_exception,
 )
 LOST_ANOTHER_PROCESS = ExceptionRule(UNCAUGHT_EXCEPTION, _is_of_another_process, tier=Tier.ECHO, priority=-2)

@@ -98,7 +98,7 @@ def _fix_device_side_assert(case: Case) -> Iterator[Remedy]:
 USER_CODE_ERROR = Problem(
     code="user-code-error",
     title="The training code raised an error",
-    why="This is about the code, its arguments or its data. The launcher's errors after it only pass it on.",
+    why="This is about the code, its arguments or its data.",
     signatures=[
         Signature(
             r"The size of tensor a \(\d+\) must match the size of tensor b",

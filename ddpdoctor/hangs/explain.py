@@ -2,67 +2,54 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO, Iterable, Iterator, Sequence
 
 from ddpdoctor.logs.explain import explain_logs
+from ddpdoctor.logs.inputs import Input, Kind
 from ddpdoctor.logs.parsed_log import ParsedLog
-from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case
 from ddpdoctor.model.report import Report
 from ddpdoctor.plugins.catalog import Catalog
-from ddpdoctor.util.streams import open_chunks
 
 if TYPE_CHECKING:
     from ddpdoctor.hangs.from_files import HangFiles
 
-HEAD_BYTES = 1 << 16
-READ_BYTES = 1 << 18
-MAX_BYTES = 64 * 1024 * 1024
-IS_A_DUMP = re.compile(
-    rb"\A\x80[\x02-\x05]"  # A pickle.
-    rb'|\A\W{0,40}pid": ?\d+,\W*thread_id"'  # py-spy's JSON.
-    rb'|\A\W{0,40}(?:comm_lib_version"|entries":\W*collective_seq_id")'  # The flight recorder's JSON.
-    rb'|"command": ?"attach"|"id": ?"ranks\.progress"'  # A report on a job's ranks.
-)
+MAY_HOLD_A_REPORT = rb'"command": ?"attach"|"id": ?"ranks\.progress"'
 
 
 def explain_files(files: Iterable[tuple[str, BinaryIO]], catalog: Catalog, **settings: Any) -> Report:
     """Give one diagnosis for all (name, stream) pairs. `settings` are those of `explain_logs`."""
     others: list[HangFiles] = []
 
-    def logs() -> Iterator[tuple[str, BinaryIO]]:
-        for name, stream in files:
-            head = _read(name, stream, HEAD_BYTES)
-            # Windows PowerShell saves what is redirected as UTF-16.
-            if not IS_A_DUMP.search(head if head[:1] == b"\x80" else head.replace(b"\0", b"")):
-                yield name, open_chunks(itertools.chain([head], iter(lambda: stream.read(READ_BYTES), b"")))  # noqa: B023
-                continue
-            from ddpdoctor.hangs.from_files import HangFiles
+    def hang_files() -> HangFiles:
+        from ddpdoctor.hangs.from_files import HangFiles
 
-            data = head + _read(name, stream, MAX_BYTES)
-            if len(data) > MAX_BYTES:
-                raise UsageError(f"{name} is larger than the {MAX_BYTES >> 20} MiB that a dump or a report may be")
-            others[:] = others or [HangFiles()]
-            others[0].read(name, data)
+        others[:] = others or [HangFiles()]
+        return others[0]
+
+    def has_dumps() -> bool:
+        return bool(others and others[0].names)
+
+    def logs() -> Iterator[Input]:
+        for name, stream in files:
+            file = Input(name, stream)
+            if file.kind in (Kind.PICKLE, Kind.DUMP):
+                hang_files().read(file)
+                continue
+            if file.kind is Kind.LOG and re.search(MAY_HOLD_A_REPORT, file.head):
+                hang_files().take_report_from(file)
+            yield file
 
     def amend(report: Report, parsed: Sequence[ParsedLog], case: Case, stated_size: int) -> Report:
         traces = [log.hang_traces for log in parsed]
-        if others or any(each.watchdog or each.has_timeout or each.dumps or each.arrived for each in traces):
-            return _with_the_hang(report, parsed, stated_size, others[0] if others else None, case, catalog)
+        if has_dumps() or any(each.watchdog or each.has_timeout or each.dumps or each.arrived for each in traces):
+            return _with_the_hang(report, parsed, stated_size, others[0] if has_dumps() else None, case, catalog)
         return report
 
-    return explain_logs(logs(), catalog, amend=amend, has_other_evidence=lambda: bool(others), **settings)
-
-
-def _read(name: str, stream: BinaryIO, size: int) -> bytes:
-    try:
-        return stream.read(size)
-    except OSError as error:
-        raise UsageError(f"can't read {name}: {error.strerror or error}") from error
+    return explain_logs(logs(), catalog, amend=amend, has_other_evidence=has_dumps, **settings)
 
 
 def _with_the_hang(

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, Iterator, Mapping, NamedTuple
 
 from ddpdoctor.hangs.from_stacks import FILE_OF_A_RANK, from_stacks
+from ddpdoctor.logs.inputs import MAX_WHOLE_BYTES, Input, Kind
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.ranks import RankProcess, RankState, RankStates, SeenRank, by_state
 from ddpdoctor.model.serialize import ShapeError, from_json
@@ -16,11 +17,12 @@ from ddpdoctor.model.words import duration
 from ddpdoctor.output.read import report_in
 from ddpdoctor.ranks import flight_records, py_spy
 from ddpdoctor.ranks.places import Stack, place_of
-from ddpdoctor.ranks.plain_pickle import START, NotPlainData, load_plain
-from ddpdoctor.util.text import decode
+from ddpdoctor.ranks.plain_pickle import NotPlainData, load_plain
 
 MAX_SECONDS_BETWEEN_DUMPS = 3600.0
 """A dump whose last call is older than the newest by more than this is an earlier job's."""
+MAX_REPORT_BYTES = 16 << 20
+LINE_OF_A_REPORT = rb'(?m)^(?:[^\n"]{0,200}(?:  |\xc2\xa0)"|.*"schema_version").*'
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError, RecursionError)
 
 
@@ -47,17 +49,19 @@ class HangFiles:
     def has_counts(self) -> bool:
         return bool(self._flights)
 
-    def read(self, name: str, data: bytes) -> None:
-        """Take in one file, or raise UsageError."""
+    def read(self, file: Input) -> None:
+        """Take in a pickle or a dump in JSON, or raise UsageError."""
+        name, data = file.name, file.start(MAX_WHOLE_BYTES)
+        if len(data) > MAX_WHOLE_BYTES:
+            raise UsageError(f"{name} is larger than the {MAX_WHOLE_BYTES >> 20} MiB that a dump or a report may be")
         self.names.append(name)
-        text = "" if START.match(data) else decode(data).lstrip("\ufeff")
+        text = "" if file.kind is Kind.PICKLE else data.decode("utf-8-sig", "replace")
         try:
-            if '"schema_version"' in text:
-                self._read_report(name, text)
-                return
-            document = json.loads(text) if text else load_plain(data)
+            document = json.loads(text, strict=False) if text else load_plain(data)
             if isinstance(document, list) and text:
                 self._read_py_spy(name, document)
+            elif "schema_version" in document and text:
+                self._read_report(name, text)
             else:
                 self._flights.append(_flight_dump(name, document))
         except NotPlainData as error:
@@ -68,6 +72,16 @@ class HangFiles:
             raise
         except MALFORMED as error:
             raise UsageError(f"{name} is no dump of torch's flight recorder or of py-spy, or is damaged") from error
+
+    def take_report_from(self, log: Input) -> None:
+        """If a log holds a report on a job's ranks, take that in, and leave the log its other lines."""
+        start = log.start(MAX_REPORT_BYTES)
+        try:
+            self._read_report(log.name, start.decode(errors="replace"))
+        except UsageError:
+            return
+        self.names.append(log.name)
+        log.replace_start(re.sub(LINE_OF_A_REPORT, b"", start))
 
     def parts(self) -> Iterator[RankStates]:
         """Yield the records that each kind of file comes to."""

@@ -92,7 +92,6 @@ class LogEnvironment:
         system = system or (
             "Windows" if saved_as_utf16 or values.keys() & {"powershell", "cmd", "windows_path"} else ""
         )
-        # PowerShell's commands fail loudly in cmd, while cmd's `set` does nothing in PowerShell.
         shell = (
             "sh" if system != "Windows" else "cmd" if "cmd" in values and "powershell" not in values else "powershell"
         )
@@ -112,6 +111,11 @@ class LogEnvironment:
                 rendezvous=self._first(RENDEZVOUS) or None,
             ),
         )
+
+    @property
+    def shows_a_windows_prompt(self) -> bool:
+        """Whether the logs show which of Windows' shells the user has."""
+        return "powershell" in self._values or "cmd" in self._values
 
     def narrow(self, case: Case, also_used: Collection[str]) -> Case:
         """Fit a live Case to its job: the backend that the logs show, and only their frameworks and `also_used`."""

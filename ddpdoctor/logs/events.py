@@ -38,6 +38,14 @@ class UserFrame(NamedTuple):
     log_line: int
 
 
+class ProgramExit(NamedTuple):
+    """The traceback with which a Python program ended."""
+
+    first_line: int
+    script: str
+    """The name of the program's file."""
+
+
 class LogEvent(NamedTuple):
     """A known message or an exception, with where, when and by whom it was written."""
 
@@ -65,6 +73,11 @@ class LogEvent(NamedTuple):
     ends_the_job: bool = False
     ordinary_before: int = 0
     """How many lines of the job's ordinary output come before it."""
+    last_output: Quote | None = None
+    """The last of those lines that is no training step, if it comes shortly before."""
+    was_logged: bool = False
+    """It is an exception that a handler seems to have logged."""
+    program_exit: ProgramExit | None = None
 
     @property
     def is_catch_all(self) -> bool:

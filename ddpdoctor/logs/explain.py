@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import platform
 from dataclasses import replace
-from typing import Any, BinaryIO, Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Callable, Collection, Iterable, Iterator, Sequence
 
 from ddpdoctor.diagnosis.remedies import advise_safely, best_remedies_first
-from ddpdoctor.diagnosis.verdict import build_report
-from ddpdoctor.logs.blocks import BlockReader, NotText
-from ddpdoctor.logs.diagnosis import diagnose
+from ddpdoctor.diagnosis.verdict import build_report, judged_again
+from ddpdoctor.logs.blocks import BlockReader
+from ddpdoctor.logs.diagnosis import Diagnosis, diagnose
 from ddpdoctor.logs.environment import LogEnvironment
 from ddpdoctor.logs.findings import FindingWriter
+from ddpdoctor.logs.inputs import Input
 from ddpdoctor.logs.matching import LogRules
 from ddpdoctor.logs.parsed_log import ParsedLog
 from ddpdoctor.logs.rules import NextFailure
 from ddpdoctor.logs.runs import Runs, read_log
 from ddpdoctor.logs.unread import Unread, describe
+from ddpdoctor.logs.windows_shells import for_both_shells
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.launcher import NO_LAUNCHER
 from ddpdoctor.model.problem import Case, Finding
 from ddpdoctor.model.report import CheckResult, Report
 from ddpdoctor.model.serialize import to_json
+from ddpdoctor.model.shell import Shell
 from ddpdoctor.model.words import count
 from ddpdoctor.plugins.catalog import Catalog
 
@@ -30,7 +33,7 @@ MAX_UNREAD_LISTED = 10_000
 
 
 def explain_logs(
-    logs: Iterable[tuple[str, BinaryIO]],
+    logs: Iterable[Input],
     catalog: Catalog,
     *,
     case: Case | None = None,
@@ -41,7 +44,7 @@ def explain_logs(
     amend: Callable[[Report, Sequence[ParsedLog], Case, int], Report] | None = None,
     has_other_evidence: Callable[[], bool] = bool,
 ) -> Report:
-    """Read each (name, stream) once, in turn, and give one diagnosis for all.
+    """Read each log once, in turn, and give one diagnosis for all.
 
     `case` takes the place of the machine that the logs show, and `also_used` has packages that its job is known to
     use. With `failed`, the job is known to have failed. `doctor` is the command that starts the doctor here. `unread`
@@ -50,62 +53,83 @@ def explain_logs(
     """
     rules = LogRules.of(catalog)
     environment = LogEnvironment(rules.packages)
-    runs, files, not_logs = _read_all(logs, rules, environment)
+    runs, readers, not_logs = _read_all(logs, rules, environment)
     if not runs and not (failed or has_other_evidence()):
         raise UsageError(str(not_logs[0]) if len(not_logs) == 1 else "every log is empty or binary")
     parsed, unread = [each.log for each in runs], [*not_logs, *unread]
-    is_utf16 = any(file.encoding.startswith("utf_16") for file in files)
+    is_utf16 = any(reader.file.encoding.startswith("utf_16") for reader in readers)
     shown = environment.narrow(case, also_used) if case else environment.case(saved_as_utf16=is_utf16)
     if doctor and shown.system in ("", platform.system()):  # The log may well be this machine's.
         shown = replace(shown, doctor=doctor)
     diagnosis = diagnose(parsed, failed)
     writer = FindingWriter(runs, diagnosis, rules.inconclusive, environment.world_size)
-    findings = _with_next_failures(list(writer.findings()), shown, catalog)
-    gaps = [*describe(unread), *(f"the rest of {file.name}, which is cut short" for file in files if file.is_cut_short)]
-    checks = [*(CheckResult("log", "skipped", gap) for gap in gaps), *catalog.failures]
-    advised = tuple(best_remedies_first(advise_safely(finding, shown, checks)) for finding in findings)
-    has_finished = any(log.timeline.finished_after(0) for log in parsed)
-    ending = "failed" if diagnosis.failed else "finished" if has_finished else "none"
-    report = build_report(
-        "explain",
-        advised,
-        checks,
-        complete=diagnosis.cause is not None or not (diagnosis.failed or any(each.may_be_a_log for each in unread)),
-        order=list,
-        headline=(*_what_was_read(files, runs), *_names(shown)),
-        untested=tuple(gaps),
-        facts={
-            "log": {
-                "files": [_facts_of_file(file, each) for file, each in zip(files, runs)],
-                "not_read": [{"name": each.path, "reason": each.reason} for each in unread[:MAX_UNREAD_LISTED]],
-                "ending": ending,
-                **writer.facts(),
-                **_facts_of(shown),
-            },
-            "job": to_json(shown.job),
-        },
-    )
-    return amend(report, parsed, shown, environment.world_size) if amend else report
+
+    def report_for(machine: Case) -> Report:
+        report = _report(readers, runs, unread, diagnosis, writer, machine, catalog)
+        report = amend(report, parsed, machine, environment.world_size) if amend else report
+        merely_stops = report.facts["log"]["ending"] == "none" and "ranks" not in report.facts
+        return judged_again(report, report.findings, complete=not merely_stops)
+
+    if shown.system == "Windows" and not (case or is_utf16 or environment.shows_a_windows_prompt):
+        return for_both_shells(report_for(shown), report_for(replace(shown, shell=Shell("cmd"))))
+    return report_for(shown)
 
 
 def _read_all(
-    logs: Iterable[tuple[str, BinaryIO]], rules: LogRules, environment: LogEnvironment
+    logs: Iterable[Input], rules: LogRules, environment: LogEnvironment
 ) -> tuple[list[Runs], list[BlockReader], list[Unread]]:
     """Parse the logs. Return what each comes to, their readers, and the files that are empty or no text."""
-    runs, files, not_logs = [], [], []
-    for name, stream in logs:
-        file = BlockReader(name, stream)
-        try:
-            read = read_log(name, file, rules, environment)
-        except NotText as error:
-            not_logs.append(error.unread)
+    runs, readers, not_logs = [], [], []
+    for file in logs:
+        if file.unread:
+            not_logs.append(file.unread)
             continue
-        if file.is_blank:
-            not_logs.append(Unread(name, "empty"))
+        reader = BlockReader(file)
+        read = read_log(file.name, reader, rules, environment)
+        if reader.is_blank:
+            not_logs.append(Unread(file.name, "empty"))
         else:
             runs.append(read)
-            files.append(file)
-    return runs, files, not_logs
+            readers.append(reader)
+    return runs, readers, not_logs
+
+
+def _report(
+    readers: Sequence[BlockReader],
+    runs: Sequence[Runs],
+    unread: Sequence[Unread],
+    diagnosis: Diagnosis,
+    writer: FindingWriter,
+    case: Case,
+    catalog: Catalog,
+) -> Report:
+    """The report on the logs, with advice for `case`."""
+    findings = _with_next_failures(list(writer.findings()), case, catalog)
+    cut_short = [reader.file.name for reader in readers if reader.file.is_cut_short]
+    gaps = [*describe(unread), *(f"the rest of {name}, which is cut short" for name in cut_short)]
+    checks = [*(CheckResult("log", "skipped", gap) for gap in gaps), *catalog.failures]
+    advised = tuple(best_remedies_first(advise_safely(finding, case, checks)) for finding in findings)
+    has_finished = any(run.log.timeline.finished_after(0) or run.log.timeline.has_exited for run in runs)
+    may_have_missed_a_log = bool(cut_short) or any(file.may_be_a_log for file in unread)
+    return build_report(
+        "explain",
+        advised,
+        checks,
+        complete=diagnosis.cause is not None or not (diagnosis.failed or may_have_missed_a_log),
+        order=list,
+        headline=(*_what_was_read(readers, runs), *_names(case)),
+        untested=tuple(gaps),
+        facts={
+            "log": {
+                "files": [_facts_of_file(reader, run) for reader, run in zip(readers, runs)],
+                "not_read": [{"name": file.path, "reason": file.reason} for file in unread[:MAX_UNREAD_LISTED]],
+                "ending": "failed" if diagnosis.failed else "finished" if has_finished else "none",
+                **writer.facts(),
+                **_facts_of(case),
+            },
+            "job": to_json(case.job),
+        },
+    )
 
 
 def _with_next_failures(findings: list[Finding], case: Case, catalog: Catalog) -> list[Finding]:
@@ -117,18 +141,18 @@ def _with_next_failures(findings: list[Finding], case: Case, catalog: Catalog) -
     return findings
 
 
-def _what_was_read(files: Sequence[BlockReader], runs: Sequence[Runs]) -> Iterator[str]:
+def _what_was_read(readers: Sequence[BlockReader], runs: Sequence[Runs]) -> Iterator[str]:
     """Yield the start of the report's headline."""
-    lines = count(sum(file.lines for file in files), "line")
-    yield f"{lines} of {files[0].name if len(files) == 1 else count(len(files), 'log')}"
+    lines = count(sum(reader.lines for reader in readers), "line")
+    yield f"{lines} of {readers[0].file.name if len(readers) == 1 else count(len(readers), 'log')}"
     if len(runs) == 1 and runs[0].first_line > 1:
         yield f"the last of several runs, from line {runs[0].first_line}"
     elif any(each.first_line > 1 for each in runs):
         yield "the last run in each"
 
 
-def _facts_of_file(file: BlockReader, runs: Runs) -> dict[str, Any]:
-    return {"name": file.name, "lines": file.lines, "last_run_from": runs.first_line}
+def _facts_of_file(reader: BlockReader, runs: Runs) -> dict[str, Any]:
+    return {"name": reader.file.name, "lines": reader.lines, "last_run_from": runs.first_line}
 
 
 def _names(case: Case) -> Iterator[str]:

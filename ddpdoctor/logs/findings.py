@@ -7,9 +7,12 @@ from typing import Any, Iterator, Sequence
 
 from ddpdoctor.logs.blame import Blame, blame_for, is_witness
 from ddpdoctor.logs.diagnosis import Diagnosis
-from ddpdoctor.logs.events import LogEvent, UserFrame
+from ddpdoctor.logs.events import LogEvent, Quote, UserFrame
+from ddpdoctor.logs.matching import clipped
+from ddpdoctor.logs.parsed_log import error_of
 from ddpdoctor.logs.runs import Runs
 from ddpdoctor.model.problem import Finding, Location, Problem, Severity
+from ddpdoctor.model.signature import Tier
 
 MAX_EVENTS_QUOTED = 4
 
@@ -22,12 +25,14 @@ class FindingWriter:
     ) -> None:
         self._logs = {each.log.name: each.log for each in runs}
         self._earlier_failures = [each.earlier_failure for each in runs if each.earlier_failure]
+        self._later_failures = [each.later_failure for each in runs if each.later_failure]
         self._diagnosis, self._inconclusive, self._stated_size = diagnosis, inconclusive, stated_size
         self._lead = lead = diagnosis.cause or next(iter(diagnosis.support), None)
         """The event that the first finding is about."""
         in_its_log = [event for event in (lead, *diagnosis.support) if event.log == lead.log] if lead else []
         self._user_frame = next((event.user_frame for event in in_its_log if event.user_frame), None)
         self._blame = self._blame_for(lead) if lead else Blame()
+        self._last_output = _output_that_may_say_why(in_its_log, inconclusive)
 
     def findings(self) -> Iterator[Finding]:
         """Yield the finding of the failure, if the job failed, and then all others."""
@@ -42,13 +47,16 @@ class FindingWriter:
                 finding = replace(finding, title=self._lead.signature.title)
             yield finding.on(self._nodes()).blaming(self._blame.ranks).located(_location(self._user_frame))
         yield from (self._other(event, severity) for event, severity in others)
-        reported = {problem if failed else None, *(event.problem for event, _ in others)}
-        for event in self._earlier_failures[:1]:
-            earlier = event.problem or self._inconclusive
-            if earlier and earlier not in reported:
-                summary = f"An earlier run failed with this, at {self._place_of(event)}. It is not the one explained."
-                evidence = (self._quote(event.log, number, text) for number, text in event.quotes)
-                yield earlier.finding("info" if failed else "warning", summary, *evidence, **event.details)
+        reported = {error_of(event) for event in (self._lead, *(other for other, _ in others)) if event}
+        earlier = "An earlier run failed with this, at {}. It is not the one explained."
+        later = "A later command failed with this, at {}. That may only follow from the first error."
+        for summary, failures in ((earlier, self._earlier_failures), (later, self._later_failures)):
+            for event in failures[:1]:
+                its_problem = event.problem or self._inconclusive
+                if its_problem and error_of(event) not in reported:
+                    evidence = (self._quote(event.log, number, text) for number, text in event.quotes)
+                    where = summary.format(self._place_of(event))
+                    yield its_problem.finding("info" if failed else "warning", where, *evidence, **event.details)
 
     def facts(self) -> dict[str, Any]:
         """The diagnosis's part of `facts.log`."""
@@ -82,6 +90,9 @@ class FindingWriter:
             sentences.append(f"It was raised in {lead.details['library']}.")
         if self._user_frame:
             sentences.append(f"The last frame in your own code is {self._user_frame.frame}.")
+        if self._last_output:
+            line = self._last_output.line
+            sentences.append(f'A rank that calls sys.exit("...") prints only that text, so read line {line} too.')
         return " ".join(sentences)
 
     def _evidence(self, events: Sequence[LogEvent]) -> list[str]:
@@ -95,6 +106,9 @@ class FindingWriter:
                 for number, text in event.quotes:
                     # Every rank says the same thing, with its own numbers.
                     quoted.setdefault("".join(filter(str.isalpha, text)) or text, self._quote(event.log, number, text))
+        if self._last_output and self._lead:
+            number, text = self._last_output
+            return [*quoted.values(), self._quote(self._lead.log, number, clipped(text))]
         return list(quoted.values())
 
     def _other(self, event: LogEvent, severity: Severity) -> Finding:
@@ -121,6 +135,14 @@ class FindingWriter:
 
     def _quote(self, log: str, number: int, text: str) -> str:
         return f"{log}:{number}: {text}" if len(self._logs) > 1 else f"line {number}: {text}"
+
+
+def _output_that_may_say_why(events: Sequence[LogEvent], inconclusive: Problem | None) -> Quote | None:
+    """The job's last output before these events, if the first only shows that some process has left."""
+    if not events or events[0].tier != Tier.ECHO:
+        return None
+    has_left = events[0].reports_a_wait or (events[0].ends_the_job and events[0].problem is inconclusive)
+    return min(events, key=lambda event: event.line).last_output if has_left else None
 
 
 def _location(user_frame: UserFrame | None) -> Location | None:

@@ -23,19 +23,31 @@ DECODER = json.JSONDecoder(strict=False)
 
 def without_json(name: str, head: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Yield the log `name` with its JSON unwrapped. `chunks` are all of it, and `head` is its start."""
-    if re.match(STARTS_A_DOCUMENT, head) and (_may_be_one_document(head) or is_newest_first(_first_rows(head))):
-        data = _whole(name, chunks)
-        document = _parsed(data)
-        records = in_order_of_time(_rows_in(data)) if document is None else records_in(document)
-        lines = [line for each in LineWriter().lines_of(records) for line in each]
-        chunks = iter(["\n".join(lines).encode(errors="replace") + b"\n" if lines else data])
+    if may_be_one_document(head) or (re.match(STARTS_A_DOCUMENT, head) and is_newest_first(_first_rows(head))):
+        chunks = iter([_in_order(_whole(name, chunks))])
     writer = LineWriter()
     for rows in _whole_rows(chunks):
         yield _unwrapped(rows, writer) if b"{" in rows and (b'{"' in rows or b'{ "' in rows) else rows
 
 
-def _may_be_one_document(head: bytes) -> bool:
+def _in_order(data: bytes) -> bytes:
+    """The text in a document, or in rows that have the newest first. The lines that are no JSON come after it."""
+    document = parsed(data)
+    if document is not None:
+        records, plain = records_in(document), b""
+    elif is_newest_first(_first_rows(data)):
+        records = in_order_of_time(_rows_in(data))
+        plain = re.sub(ROW + rb"\n?", lambda row: b"" if _record_in(row) else row[0], data)
+    else:
+        return data
+    lines = [line for its_lines in LineWriter().lines_of(records) for line in its_lines]
+    return "\n".join(lines).encode(errors="replace") + b"\n" + plain if lines else data
+
+
+def may_be_one_document(head: bytes) -> bool:
     """Whether the start of a log is one JSON value, or the start of one."""
+    if not re.match(STARTS_A_DOCUMENT, head):
+        return False
     text = _text(head).strip()
     try:
         return DECODER.raw_decode(text)[1] == len(text)
@@ -63,7 +75,12 @@ def _first_rows(head: bytes) -> list[Any]:
 
 
 def _rows_in(data: bytes) -> Iterator[Any]:
-    return filter(None, (_parsed(row[2]) for row in re.finditer(ROW, data)))
+    return filter(None, map(_record_in, re.finditer(ROW, data)))
+
+
+def _record_in(row: re.Match[bytes]) -> Any:
+    """A row's record, or None if it is no JSON, or is only the message of an exception."""
+    return None if b"Error" in row[1] or b"Exception" in row[1] else parsed(row[2])
 
 
 def _whole_rows(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -81,16 +98,16 @@ def _whole_rows(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 def _unwrapped(data: bytes, writer: LineWriter) -> bytes:
     """Replace each row that holds a record with its lines, parted by returns so that the rows keep their numbers."""
-    rows = [row for row in re.finditer(ROW, data) if b"Error" not in row[1] and b"Exception" not in row[1]]
+    rows = list(re.finditer(ROW, data))
     pieces, end = [], 0
-    for row, lines in zip(rows, writer.lines_of([_parsed(row[2]) for row in rows])):
+    for row, lines in zip(rows, writer.lines_of(map(_record_in, rows))):
         if lines:
             pieces += [data[end : row.start()], b"\r".join(row[1] + line.encode(errors="replace") for line in lines)]
             end = row.end()
     return b"".join([*pieces, data[end:]])
 
 
-def _parsed(data: bytes) -> Any:
+def parsed(data: bytes) -> Any:
     """The JSON value that is all of `data`, or None."""
     try:
         return DECODER.decode(_text(data))

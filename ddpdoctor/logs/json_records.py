@@ -6,13 +6,16 @@ import contextlib
 import json
 import re
 from collections import Counter
-from typing import Any, Iterable, Iterator, Sequence, Tuple
+from typing import Any, Callable, Iterable, Iterator, Sequence, Tuple
 
 MAX_DEPTH = 12
 MAX_FIELDS = 1000
 MAX_VALUES_COUNTED = 1000
+MAX_VALUES_WRITTEN = 100_000
 DATE = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?"
 SINCE_1970 = r"[12]\d{9}(?:\d{3}){0,3}(?:\.\d+)?"
+# A number is taken for a time only under such a key, since a count of bytes or tokens looks the same.
+TIME_KEY = r"(?i)^[@_]*(?:t|ts|time|date|datetime|created)$|timestamp|unixnano"
 RANK_KEYS = ("rank", "global_rank")
 LEVEL_KEYS = ("level", "levelname", "log.level")
 TELLS_OF_THE_JOB = re.compile(r"(?i)(?:loss|epoch|step|iter|iteration|world_size|error|reason)$")
@@ -27,6 +30,8 @@ class LineWriter:
         self._times_seen: Counter[Path] = Counter()
         self._values: dict[Path, set[int]] = {}
         """The hashes of the values of each field that has held several words."""
+        self._written: set[int] = set()
+        """The hashes of the values that were written though their fields hold mostly labels."""
 
     def lines_of(self, records: Iterable[Any]) -> list[list[str]]:
         """The lines of each record. One that holds no text has none."""
@@ -35,7 +40,17 @@ class LineWriter:
             if isinstance(value, str):
                 self._learn(path, value)
         text_fields = self._text_fields()
-        return [_lines(fields, text_fields) for fields in flat]
+        return [_lines(fields, lambda path, value: self._is_the_jobs(path, value, text_fields)) for fields in flat]
+
+    def _is_the_jobs(self, path: Path, value: str, text_fields: set[Path]) -> bool:
+        """Whether a value is the job's text. In a field whose values repeat, each counts the first time it comes."""
+        if path in text_fields or "\n" in value:
+            return True
+        if path not in self._values or hash(value) in self._written:
+            return False
+        if len(self._written) < MAX_VALUES_WRITTEN:
+            self._written.add(hash(value))
+        return True
 
     def _learn(self, path: Path, value: str) -> None:
         if path not in self._values and len(self._values) < MAX_FIELDS and _is_text(value):
@@ -57,7 +72,7 @@ class LineWriter:
 
 
 def records_in(document: Any) -> list[Any]:
-    """The records of a whole document, the oldest first: a notebook's outputs, or the items that carry a time."""
+    """The records of a document, the oldest first: a notebook's outputs, or the items with a time and the rest."""
     if isinstance(document, dict) and "nbformat" in document:
         outputs = (value for path, value in _items_of_lists(document) if path[-1:] == ("outputs",))
         return [_notebook_text(output) for output in outputs if isinstance(output, dict)]
@@ -65,8 +80,17 @@ def records_in(document: Any) -> list[Any]:
     for path, item in _items_of_lists(document):
         if _time_of(item):
             by_path.setdefault(path, []).append(item)
-    records: list[Any] = max(by_path.values(), key=len, default=[document])
-    return in_order_of_time(records)
+    records: list[Any] = max(by_path.values(), key=len, default=[])
+    return [*in_order_of_time(records), _without(document, set(map(id, records)))]
+
+
+def _without(value: Any, ids: set[int], depth: int = 0) -> Any:
+    """A copy of a JSON value, without the items of lists that have these ids."""
+    if isinstance(value, dict) and depth < MAX_DEPTH:
+        return {key: _without(item, ids, depth + 1) for key, item in value.items()}
+    if isinstance(value, list) and depth < MAX_DEPTH:
+        return [_without(item, ids, depth + 1) for item in value if id(item) not in ids]
+    return value
 
 
 def is_newest_first(records: Sequence[Any]) -> bool:
@@ -81,13 +105,13 @@ def in_order_of_time(records: Iterable[Any]) -> list[Any]:
     return sorted(reversed(listed) if is_newest_first(listed) else listed, key=_time_of)
 
 
-def _lines(fields: Sequence[tuple[Path, Any]], text_fields: set[Path]) -> list[str]:
+def _lines(fields: Sequence[tuple[Path, Any]], is_the_jobs: Callable[[Path, str], bool]) -> list[str]:
     """A record's text, with its time, rank and level as the prefixes that a plain log has."""
     lines: list[str] = []
     notes, time, rank, level = [], "", "", ""
     for path, value in fields:
         key = path[-1].lower() if path else ""
-        if isinstance(value, str) and (path in text_fields or "\n" in value):
+        if isinstance(value, str) and is_the_jobs(path, value):
             lines += re.split(r"\r\n|[\r\n]", value.rstrip("\r\n"))
         elif key in RANK_KEYS and str(value).isdigit():
             rank = f"[rank{value}]: "
@@ -131,9 +155,13 @@ def _items_of_lists(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def _time_of(record: Any) -> str:
     """A record's first time, as text that sorts with those of its log, or ""."""
-    values = record.values() if isinstance(record, dict) else record if isinstance(record, list) else ()
-    texts = (str(value) for value in values if isinstance(value, (str, int, float)))
-    return next((text for text in texts if re.fullmatch(f"{DATE}|{SINCE_1970}", text)), "")
+    if isinstance(record, list):  # Loki's pair of a time and a line
+        record = {"time": record[0]} if record and isinstance(record[0], str) else {}
+    for key, value in record.items() if isinstance(record, dict) else ():
+        pattern = f"{DATE}|{SINCE_1970}" if re.search(TIME_KEY, key) else DATE
+        if isinstance(value, (str, int, float)) and re.fullmatch(pattern, str(value)):
+            return str(value)
+    return ""
 
 
 def _notebook_text(output: dict[str, Any]) -> str:

@@ -100,7 +100,7 @@ class EventFinder:
                 event = self._event(problem, tier, spanned, exception, groups(match), match[0])
                 yield event._replace(
                     signature=signature,
-                    matched=" ".join(_clipped(each.text, match[0]) for each in spanned[:MAX_LINES_QUOTED]),
+                    matched=" ".join(clipped(each.text, match[0]) for each in spanned[:MAX_LINES_QUOTED]),
                     column=match.start(),
                     ends_the_job=signature.ends_the_job,
                     reports_a_wait=event.reports_a_wait or signature.from_a_witness,
@@ -187,7 +187,7 @@ class EventFinder:
         if exception and not matched:
             is_complete = len(first.text) > len(exception.type) + 2 and first.text[-1] != ":"
             quoted = exception.messages[: 1 if is_complete else 3]
-        quotes = tuple(Quote(each.line.number, _clipped(each.text, matched)) for each in quoted[:MAX_LINES_QUOTED])
+        quotes = tuple(Quote(each.line.number, clipped(each.text, matched)) for each in quoted[:MAX_LINES_QUOTED])
         frames = reversed(exception.frames) if exception else ()
         user_frame = next((UserFrame(frame, line.number) for frame, line in frames if frame.is_users), None)
         is_a_warning = first.is_warning or (exception is not None and exception.is_of_a_librarys_thread)
@@ -199,7 +199,11 @@ class EventFinder:
         waited = waited and not (exception and exception.raised().is_of_a_download)
         rank, time = _rank_of(first), self._time_at(first.line)
         event = LogEvent(problem, tier, form, self._log, quotes, details, rank, user_frame, time, waited)
-        return event._replace(was_caught=bool(exception and exception.was_caught))
+        if exception is None:
+            return event
+        return event._replace(
+            was_caught=exception.was_caught, was_logged=exception.was_logged, program_exit=exception.program_exit
+        )
 
     def _time_at(self, line: Line) -> Timestamp | None:
         """The next time that the log states, since a traceback carries none."""
@@ -221,7 +225,7 @@ def _rank_of(message: Message) -> RankId | None:
     return rank or (RankId(RankKind.GROUP, int(named[2])) if named else None)
 
 
-def _clipped(text: str, matched: str) -> str:
+def clipped(text: str, matched: str = "") -> str:
     """Cut a long line down to the part around the match."""
     if len(text) <= MAX_QUOTE_LENGTH:
         return text

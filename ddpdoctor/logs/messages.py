@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from ddpdoctor.logs.events import ProgramExit
 from ddpdoctor.logs.lines import Line
 from ddpdoctor.logs.ranks import RankId
 from ddpdoctor.logs.rules import Raised
@@ -12,6 +13,7 @@ from ddpdoctor.model.frames import Frame
 NATIVE_EXCEPTION = r"^terminate called after throwing an instance of '(.{1,80}?)'|terminated with (exception):"
 # Where a process starts. Markdown swallows "<module>", which leaves no name.
 ENTRY_FUNCTIONS = ("<module>", "", "_run_module_as_main", "_bootstrap", "_wrap")
+PROGRAM_ENTRIES = ("<module>", "_run_module_as_main")
 # Where multiprocessing and logging print an exception of their own housekeeping, and go on.
 HOUSEKEEPING = ("_run_finalizers", "__del__", "emit")
 
@@ -30,6 +32,8 @@ class LoggedException:
         """It was logged as a warning, or Python is known to have ignored it."""
         self.was_handled = type.endswith("CheckpointException")
         """Another exception was raised from it. torch's CheckpointException goes on to quote the failed rank's."""
+        self.was_logged = False
+        """Its traceback follows a record of the level ERROR, as `logging.exception` writes it."""
         self.raised_from: LoggedException | None = None
 
     @property
@@ -41,6 +45,17 @@ class LoggedException:
     def was_caught(self) -> bool:
         """Whether its traceback stops short of the program's start, as one does that a handler or a thread printed."""
         return not self.is_native and (not self.frames or self.frames[0][0].function not in ENTRY_FUNCTIONS)
+
+    @property
+    def program_exit(self) -> ProgramExit | None:
+        """Where its chain of tracebacks starts, if it ended a program that was started from a command line."""
+        if self.was_handled or self.was_logged or not self.frames or self.frames[0][0].function not in PROGRAM_ENTRIES:
+            return None
+        first = self
+        while first.raised_from and first.raised_from.frames:
+            first = first.raised_from
+        scripts = [frame.posix_path for frame, _ in self.frames if frame.function == "<module>"]
+        return ProgramExit(first.frames[0][1].number, scripts[0].rpartition("/")[2] if scripts else "")
 
     @property
     def is_of_a_librarys_thread(self) -> bool:
@@ -69,3 +84,8 @@ class Message:
     ) -> None:
         self.line, self.text, self.rank = line, text, rank
         self.exception, self.is_warning = exception, is_warning
+
+    @property
+    def is_an_error_record(self) -> bool:
+        """Whether a logger wrote it at the level ERROR."""
+        return self.exception is None and (self.line.level == "E" or bool(re.search(r"\bERROR\b", self.text[:100])))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from typing import Hashable, Iterator
 
@@ -66,6 +67,19 @@ class ParsedLog:
         other._events, other._reports, other._witnesses = dict(self._events), dict(self._reports), set(self._witnesses)
         return other
 
+    def between(self, first_line: int, end: float = math.inf) -> ParsedLog:
+        """A copy with only the events from `first_line` up to the line `end`."""
+        other = self.copy()
+        for kind, events in self._events.items():
+            kept = [event for event in events if first_line <= event.line < end]
+            if kept:
+                other._events[kind] = kept[0], kept[len(kept) // 2], kept[-1]
+            else:
+                del other._events[kind]
+        other._reports = {key: report for key, report in self._reports.items() if first_line <= report[0] < end}
+        other._last_words = self._last_words if end == math.inf else None
+        return other
+
     def is_a_sign(self, event: LogEvent) -> bool:
         """Whether the event only shows that the job failed, and not why."""
         return event.problem is not None and event.problem is self._inconclusive
@@ -80,7 +94,7 @@ class ParsedLog:
 
         None comes twice if there are several of those. A rank that trained on afterwards counts only with `survived`.
         """
-        error, reporters = _error_of(event), []
+        error, reporters = error_of(event), []
         for (reported, rank), (line, times) in self._reports.items():
             if reported == error and (survived or not self.timeline.trained_on_after(line)):
                 reporters.append(rank and self.numbering.resolve(rank))
@@ -101,7 +115,7 @@ class ParsedLog:
         self._events[(*kind, *event.details)] = first, live, event
         if event.reports_a_wait and event.tier != Tier.NOISE and len(self._witnesses) < MAX_REPORTS:
             self._witnesses.add(event.rank)
-        report = (_error_of(event), event.rank)
+        report = (error_of(event), event.rank)
         if report in self._reports or len(self._reports) < MAX_REPORTS:
             _, times = self._reports.get(report, (0, 0))
             self._reports[report] = (event.line, times + 1)
@@ -114,7 +128,7 @@ def _scripts_in(passage: Passage) -> Iterator[str]:
                 yield frame.posix_path.rpartition("/")[2]
 
 
-def _error_of(event: LogEvent) -> Hashable:
+def error_of(event: LogEvent) -> Hashable:
     """What is equal between the reports of one error by several ranks, whose numbers differ."""
     text = event.details["type"] + event.details["error"].partition("\n")[0] if event.is_catch_all else ""
     return event.problem, event.tier, event.form is Form.WARNING, event.reports_a_wait, re.sub(r"\d+", "", text)

@@ -6,11 +6,14 @@ import enum
 import re
 from typing import Iterator, NamedTuple
 
+from ddpdoctor.logs.endings import says_finished
 from ddpdoctor.logs.events import Form
+from ddpdoctor.logs.launcher import failed_process_in
 from ddpdoctor.logs.lines import Line
 from ddpdoctor.logs.passages import Passage
-from ddpdoctor.logs.timeline import is_a_step, is_ordinary, says_finished
+from ddpdoctor.logs.timeline import is_a_step, is_ordinary
 from ddpdoctor.logs.tracebacks import HEADER, PROGRESS
+from ddpdoctor.model.signature import Tier
 
 # What a launcher prints once, before it starts the ranks.
 BANNERS = (
@@ -38,6 +41,8 @@ class Mark(enum.Enum):
     BANNER = enum.auto()
     EDITED = enum.auto()
     """A traceback shows the script's call on another line than an earlier one did."""
+    TRACEBACK = enum.auto()
+    """A program ends in a traceback, though its launcher has already reported the job's failure."""
     MORE_OUTPUT = enum.auto()
     """Only that output goes on after a failure. It may be that of the job's other ranks, or was only flushed late."""
 
@@ -60,7 +65,7 @@ class RunStarts:
 
     def __init__(self) -> None:
         self._opening: list[str] = []
-        self._has_ended = self._has_raised = self._has_trained = False
+        self._has_ended = self._has_raised = self._has_trained = self._launcher_has_failed = False
         self._entry_point: tuple[str, str, int] | None = None
         """The file, the source and the line with which the last traceback of a whole process began."""
         self._repeated_at: int | None = None
@@ -76,19 +81,20 @@ class RunStarts:
         """Yield the starts in the next passage."""
         plain = [each for each in passage.messages if each.line.is_own and not each.exception]
         failures = {each.line for each in passage.events if each.ends_the_job}
-        ends = failures | {each.line.number for each in plain if says_finished(each)}
+        ends = failures | {each.line.number for each in plain if says_finished(each.text)}
         exceptions = (each for each in passage.events if each.form == Form.EXCEPTION)
         raised = {each.line for each in exceptions if not (each.was_caught or each.rank)}
         steps = {each.line.number for each in plain if is_a_step(each)}
         is_after_a_failure = failures or raised or self._since_the_failure is not None
         ordinary = {each.line.number for each in plain if is_ordinary(each)} if is_after_a_failure else ()
         edited = set(self._tracebacks_of_an_edited_script(passage))
+        causes = (event for event in passage.events if event.tier == Tier.CAUSE)
+        exits = {event.program_exit.first_line for event in causes if event.program_exit}
+        reports = {event.line for event in passage.events if failed_process_in(event.matched)}
         for line in (each for each in passage.lines if each.is_own):
-            start = self._start_at(line)
-            if line.number in edited and self._has_raised and not start:
-                start = RunStart(line.number, Mark.EDITED, self._has_ended)
+            start = self._start_at(line) or self._start_at_a_frame(line.number, edited, exits)
             if start:
-                self._has_ended = self._has_raised = self._has_trained = False
+                self._has_ended = self._has_raised = self._has_trained = self._launcher_has_failed = False
                 self._repeated_at = self._since_the_failure = None
                 yield start
             elif line.number in failures or line.number in raised:
@@ -103,6 +109,15 @@ class RunStarts:
             self._has_ended |= line.number in ends
             self._has_raised |= line.number in raised
             self._has_trained |= line.number in steps
+            self._launcher_has_failed |= line.number in reports
+
+    def _start_at_a_frame(self, number: int, edited: set[int], exits: set[int]) -> RunStart | None:
+        """`edited` and `exits` have the first lines of tracebacks: of an edited script, and of any program's end."""
+        if number in edited and self._has_raised:
+            return RunStart(number, Mark.EDITED, self._has_ended)
+        if number in exits and self._launcher_has_failed and self._since_the_failure is not None:
+            return RunStart(number - 1, Mark.TRACEBACK, True)
+        return None
 
     def _tracebacks_of_an_edited_script(self, passage: Passage) -> Iterator[int]:
         """Yield the lines of their first frames."""

@@ -11,7 +11,7 @@ from ddpdoctor.logs.environment import LogEnvironment
 from ddpdoctor.logs.events import Form, LogEvent
 from ddpdoctor.logs.lines import lines_of
 from ddpdoctor.logs.matching import LogRules
-from ddpdoctor.logs.parsed_log import ParsedLog
+from ddpdoctor.logs.parsed_log import ParsedLog, error_of
 from ddpdoctor.logs.passages import Passage
 from ddpdoctor.logs.prefilter import Prefilter, excerpts
 from ddpdoctor.logs.run_starts import Mark, RunStart, RunStarts
@@ -34,6 +34,8 @@ class Runs(NamedTuple):
     first_line: int = 1
     earlier_failure: LogEvent | None = None
     """The cause of the last run before it that failed."""
+    later_failure: LogEvent | None = None
+    """The cause with which a later stage of its script failed."""
 
 
 def read_log(
@@ -52,7 +54,7 @@ def read_log(
         # Whether the new start is a run of its own shows only at its end, so it is kept both ways.
         for log in later[1:] if later else [runs.log]:
             log.take(passage)
-    return _chosen(runs, *later) if later else runs
+    return _last_of_one_process(_chosen(runs, *later) if later else runs)
 
 
 def _passages(
@@ -76,10 +78,34 @@ def _passages(
 def _chosen(runs: Runs, start: RunStart, together: ParsedLog, later: ParsedLog) -> Runs:
     """Choose between the later part as a run of its own, and both parts `together`."""
     earlier = diagnose([runs.log])
-    if _is_another_node(runs.log, start, later) or (earlier.failed and not _is_a_new_run(runs.log, start, later)):
+    is_cleaning_up = start.mark is Mark.TRACEBACK and not later.launcher.first_exit
+    if is_cleaning_up or _is_another_node(runs.log, start, later):
         return runs._replace(log=together)
+    if earlier.failed and not _is_a_new_run(runs.log, start, later):
+        cause = diagnose([later]).cause
+        ended_a_program = cause is not None and cause.tier == Tier.CAUSE and cause.program_exit is not None
+        return runs._replace(log=together, later_failure=cause if ended_a_program else runs.later_failure)
     failure = earlier.cause or next(iter(earlier.support), None)
     return Runs(later, start.line, failure if earlier.failed else runs.earlier_failure)
+
+
+def _last_of_one_process(runs: Runs) -> Runs:
+    """Split a log without a launcher or a second rank at its last fatal traceback, since a process ends only once."""
+    log, events = runs.log, runs.log.events()
+    exits = [event.program_exit for event in events if event.program_exit]
+    ranks = {event.rank.number for event in events if event.rank} | {max(0, log.numbering.highest)}
+    if len(exits) < 2 or ranks != {0} or log.launcher.first_exit or any(map(log.is_a_sign, events)):
+        return runs
+    start = exits[-1].first_line
+    last_run = log.between(start)
+    earlier, last = diagnose([log.between(0, start)]).cause, diagnose([last_run]).cause
+    if not (earlier and last and exits[0] != exits[-1]) or error_of(earlier) == error_of(last):
+        return runs
+    if earlier.tier != Tier.CAUSE or last.tier != Tier.CAUSE:  # One of several ranks may have waited for the other.
+        return runs
+    if exits[0].script != exits[-1].script:
+        return runs._replace(later_failure=last)
+    return Runs(last_run, start - 1, earlier)
 
 
 def _is_another_node(earlier: ParsedLog, start: RunStart, later: ParsedLog) -> bool:
@@ -90,7 +116,7 @@ def _is_another_node(earlier: ParsedLog, start: RunStart, later: ParsedLog) -> b
     gap = seconds_between(earlier.timeline.last_time, later.timeline.first_time)
     overlap = gap is not None and gap < -1
     have_other_ranks = min(one.highest, two.highest) >= 0 and (one.highest < two.lowest or two.highest < one.lowest)
-    is_elsewhere = len(hosts) > 1 and (have_other_ranks or start.mark is Mark.MORE_OUTPUT)
+    is_elsewhere = len(hosts) > 1 and (have_other_ranks or start.mark in (Mark.MORE_OUTPUT, Mark.TRACEBACK))
     return overlap or len(nodes) > 1 or is_elsewhere
 
 

@@ -132,7 +132,8 @@ def _was_survived(log: ParsedLog, event: LogEvent, signs: Sequence[LogEvent]) ->
     next_sign = next((sign.line for sign in signs if sign.ends_the_job and sign.line > event.line - MAX_QUOTED), None)
     last_step = log.timeline.last_step
     # A shell script says that training has finished however it ended. A library's own process can die unnoticed.
-    may_have_finished = last_step > event.line or (bool(event.details.get("library")) and not event.user_frame)
+    is_a_librarys = bool(event.details.get("library")) and not event.user_frame
+    may_have_finished = last_step > event.line or is_a_librarys or event.was_logged
     if next_sign is None and (event.was_caught or (may_have_finished and log.timeline.finished_after(event.line))):
         return True
     needed = MUCH_OUTPUT if event.was_caught else log.timeline.buffered_lines

@@ -6,7 +6,8 @@ import re
 from bisect import bisect_left
 from collections import deque
 
-from ddpdoctor.logs.events import LogEvent
+from ddpdoctor.logs.endings import says_exited, says_finished, says_saved
+from ddpdoctor.logs.events import LogEvent, Quote
 from ddpdoctor.logs.messages import Message
 from ddpdoctor.logs.passages import Passage
 from ddpdoctor.logs.timestamps import Timestamp, timestamp_in
@@ -15,23 +16,11 @@ from ddpdoctor.logs.tracebacks import PROGRESS, WARNS
 STEPS_THAT_SHOW_PROGRESS = 3
 BUFFER_BYTES, MIN_BUFFERED_LINES = 8192, 300
 MESSAGES_AFTER_THE_END = 100
+LAST_LINES = 3
 LINES_SEARCHED_FOR_A_TIME = 100
-FINISHED = re.compile(
-    r"(?i)\b(?:training (?:is |has )?(?:complete|finished|done)|(?:finished|end(?: of)?|done) training"
-    r"|exits successfully|worker group successfully finished|Trainer\.fit` stopped|train_runtime\b"
-    r"|training time:? \d+:\d\d|Final validation metrics)"
-)
-NO_GOOD_END = r"(?i)(?:code|status):? -?[1-9]|failed|with errors?|training (?:of |for )?(?:epoch|step)"
 FULL_BAR = r"100%.{0,200}\[(?!00:\d\d<)[\d:]+<"
-CUES_OF_THE_END = ("raining", "RAINING", "successfully", "stopped", "train_runtime", "Final")
 # What libraries go on printing while a process waits or dies.
 CHATTER = ("NCCL INFO", "NCCL WARN", "NCCL version", "[c10d]", "wandb:", "distributed init (rank", "frame #")
-
-
-def says_finished(message: Message) -> bool:
-    """Whether the job says that it has come to its good end."""
-    found = any(cue in message.text for cue in CUES_OF_THE_END) and FINISHED.search(message.text, 0, 300)
-    return bool(found) and not re.search(NO_GOOD_END, message.text[:300])
 
 
 def is_a_step(message: Message) -> bool:
@@ -57,11 +46,14 @@ class Timeline:
         self.last_time: Timestamp | None = None
         self.has_filled_a_bar = False
         """A progress bar has run to its end, over more than a minute."""
+        self.has_exited = False
+        """A server or a script says in its last lines that it ends, which it does after an error too."""
         self.buffered_lines = MIN_BUFFERED_LINES
         """How many steps may follow the traceback of a process, which flushes its standard output as it dies."""
         self._last_line = 0
         self._steps: deque[int] = deque(maxlen=STEPS_THAT_SHOW_PROGRESS)
         self._finished_at = 0
+        self._saves = 0
 
     @property
     def last_step(self) -> int:
@@ -82,16 +74,23 @@ class Timeline:
         if not own:
             return passage.events
         plain = [each for each in passage.messages if each.line.is_own and not each.exception]
-        self._note_progress(plain)
         self.first_time = self.first_time or _time_in([line.raw for line in own[:LINES_SEARCHED_FOR_A_TIME]])
         self.last_time = _time_in([line.raw for line in own[:-LINES_SEARCHED_FOR_A_TIME:-1]]) or self.last_time
 
         quoted = {quote.line for event in passage.events for quote in event.quotes}
-        ordinary = [each.line.number for each in plain if each.line.number not in quoted and is_ordinary(each)]
+        output = [each for each in plain if each.line.number not in quoted and is_ordinary(each)]
+        self._note_progress(plain)
+        self._note_the_end(plain, output)
+        ordinary = [each.line.number for each in output]
         before = self.ordinary_lines + (max(0, own[0].number - self._last_line - 1) if self._last_line else 0)
         self.ordinary_lines, self._last_line = before + len(ordinary), own[-1].number
         self.last_ordinary_line = ordinary[-1] if ordinary else self.last_ordinary_line
-        return [each._replace(ordinary_before=before + bisect_left(ordinary, each.line)) for each in passage.events]
+        events = []
+        for event in passage.events:
+            index = bisect_left(ordinary, event.line)
+            last_output = _last_but_steps(output[max(0, index - LAST_LINES) : index])
+            events.append(event._replace(ordinary_before=before + index, last_output=last_output))
+        return events
 
     def _note_progress(self, plain: list[Message]) -> None:
         steps: dict[str, int] = {}
@@ -103,8 +102,21 @@ class Timeline:
             self.buffered_lines = max(MIN_BUFFERED_LINES, BUFFER_BYTES // min(map(len, steps)))
         self._steps += sorted(steps.values())
         self.has_filled_a_bar |= any("100%" in each.text and re.search(FULL_BAR, each.text) for each in plain)
-        ends = filter(says_finished, plain[:-MESSAGES_AFTER_THE_END:-1])
-        self._finished_at = next((each.line.number for each in ends), 0)
+
+    def _note_the_end(self, plain: list[Message], output: list[Message]) -> None:
+        """A model that is saved after training, in the last line of output and never before, is a good end too."""
+        ends = [message for message in plain[-MESSAGES_AFTER_THE_END:] if says_finished(message.text)]
+        self._saves += sum(says_saved(message.text) for message in output)
+        if output and self._steps and self._saves == 1 and says_saved(output[-1].text):
+            ends.append(output[-1])
+        self._finished_at = max((message.line.number for message in ends), default=0)
+        since_the_last_step = [message for message in output[-LAST_LINES:] if message.line.number > self.last_step]
+        self.has_exited = any(says_exited(message.text) for message in since_the_last_step)
+
+
+def _last_but_steps(messages: list[Message]) -> Quote | None:
+    others = [message for message in messages if not is_a_step(message)]
+    return Quote(others[-1].line.number, others[-1].text) if others else None
 
 
 def _time_in(rows: list[str]) -> Timestamp | None:

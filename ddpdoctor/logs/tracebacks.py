@@ -6,6 +6,7 @@ import re
 from collections import deque
 from typing import Iterator
 
+from ddpdoctor.logs.endings import says_saved
 from ddpdoctor.logs.lines import Line
 from ddpdoctor.logs.messages import NATIVE_EXCEPTION, LoggedException, Message
 from ddpdoctor.logs.ranks import RankId, RankKind
@@ -70,6 +71,7 @@ class RankParser:
         self._prefix = ""
         self._exception: LoggedException | None = None
         self._passed_over = False
+        self._follows_an_error_record = False
         self._warning_goes_on = False
         self._announced: RankId | None = None
         self._announced_for = 0
@@ -122,6 +124,7 @@ class RankParser:
         """Sort one piece of a line: a traceback's header, a frame, a blank, source code or a message."""
         if HEADER in text:
             self.unfinished = None if line.level == "W" or self._passed_over else line
+            self._follows_an_error_record = bool(self.messages) and self.messages[-1].is_an_error_record
             self._exception, self._since_frame, self._source_indent = None, 0, None
             self._numbered_source = not text.rstrip().endswith(":")
             return
@@ -182,12 +185,14 @@ class RankParser:
         elif type:
             is_harmless = line.level == "W" or self._passed_over or bool(warning and warning.start() < text.find(type))
             self._exception = LoggedException(type, list(self._stack), self._source, is_harmless)
+            self._exception.was_logged = self._follows_an_error_record
             self._exception.first_source = self._first_source if len(self._stack) > 1 else self._source
             self._exception.raised_from = next((each for each in self.exceptions[-1:] if each.was_handled), None)
             if self.exceptions and self.exceptions[-1].relays(self._exception):
                 self._exception.frames[:0] = self.exceptions.pop().frames
             self.exceptions.append(self._exception)
             self._stack.clear()
+            self._follows_an_error_record = False
             self.unfinished, self._passed_over, self._numbered_source, self._announced_for = None, False, False, 0
         elif text.startswith(CHAINS) and self.exceptions:
             self.exceptions[-1].was_handled, self._passed_over = True, self.exceptions[-1].is_harmless
@@ -230,7 +235,7 @@ class RankParser:
         """Whether the line is more of the exception's message."""
         is_another_record = line.level not in ("", exception.messages[0].line.level) or warns or "exitcode" in line.text
         is_another_record |= line.text.startswith(("slurmstepd", "srun: "))
-        is_training = bool(PROGRESS.search(line.text, 0, 100)) or "raining" in line.text[:30]
+        is_training = bool(PROGRESS.search(line.text, 0, 100)) or "raining" in line.text[:30] or says_saved(line.text)
         return len(exception.messages) < MAX_MESSAGE_LINES and not is_another_record and not is_training
 
     def _note_announcement(self, text: str) -> None:

@@ -22,6 +22,7 @@ WINDOWS_PROGRAMS = {**UNIX_PROGRAMS, "powershell": "powershell", "pwsh": "powers
 CSH_LIMITS = {"-n": "descriptors", "-l": "memorylocked"}
 # PowerShell takes typographic quotes for plain ones.
 POWERSHELL_QUOTES = re.compile("['\u2018\u2019\u201a\u201b]")
+NOT_BETWEEN_DOUBLE_QUOTES = '[$`"\u201c\u201d\u201e]'
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,10 @@ class Shell:
         if self.name == "powershell":
             # A bare word that starts with one dash is split at a dot or a colon.
             bare = re.fullmatch(r"(?:--|[\w/\\.])[\w/\\.:=+-]*|-\w+", word, re.ASCII)
-            return word if bare else _powershell_string(word)
+            if bare:
+                return word
+            # Double quotes work in cmd too, should the line be pasted there.
+            return _powershell_string(word) if re.search(NOT_BETWEEN_DOUBLE_QUOTES, word) else f'"{word}"'
         if re.fullmatch(r"[\w/\\.:=+@-]+", word, re.ASCII):
             return word
         quoted = '"' + re.sub(r'(\\*)("|\Z)', lambda found: found[1] * 2 + ('\\"' if found[2] else ""), word) + '"'
@@ -78,7 +82,7 @@ class Shell:
     def command(self, *words: str) -> str:
         """A command line that runs these words."""
         line = " ".join(map(self.quote, words))
-        return f"& {line}" if self.name == "powershell" and line.startswith("'") else line
+        return f"& {line}" if self.name == "powershell" and line.startswith(("'", '"')) else line
 
     def set_variable(self, name: str, value: str | None) -> str:
         """A command that sets an environment variable, or with None unsets it."""

@@ -36,13 +36,16 @@ VERDICTS = {
     },
 }
 
-NO_END = ("This log shows no failure, and no end", " If the job still runs, `ddpdoctor attach` shows whether it hangs.")
+NO_END = (
+    "Couldn't tell. The log shows no failure, and no end",
+    " If the job still runs, `ddpdoctor attach` shows whether it hangs.",
+)
 NOT_ALL_READ = ("No failure in what could be read", "")
 # What `explain` says of a job that didn't fail, by its verdict and by how its log ends.
 LOG_ENDINGS = {
     ("ready", "none"): NO_END,
     ("warnings", "none"): NO_END,
-    ("incomplete", "none"): NOT_ALL_READ,
+    ("incomplete", "none"): NO_END,
     ("incomplete", "finished"): NOT_ALL_READ,
 }
 

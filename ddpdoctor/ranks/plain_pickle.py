@@ -5,10 +5,8 @@ from __future__ import annotations
 import io
 import pickle
 import pickletools
-import re
 from typing import Any, NoReturn
 
-START = re.compile(rb"\x80[\x02-\x05]")
 NEEDS_A_CLASS = (
     "GLOBAL",
     "STACK_GLOBAL",

@@ -37,7 +37,7 @@ def test_the_path_and_the_examined_python_are_put_in(written, typed):
 
 def test_powershell_needs_its_call_operator():
     case = Case(Shell("powershell"), doctor=("C:\\My Env\\python.exe", "-m", "ddpdoctor"))
-    assert as_typed(Step("", ("ddpdoctor",)), case).commands == ("& 'C:\\My Env\\python.exe' -m ddpdoctor",)
+    assert as_typed(Step("", ("ddpdoctor",)), case).commands == ('& "C:\\My Env\\python.exe" -m ddpdoctor',)
 
 
 def test_the_bare_name_only_where_the_shell_finds_this_doctor(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """`explain` of what a hang leaves: stacks, flight records, the watchdog's lines and saved reports."""
 
+import gzip
 import io
 import json
 import os
@@ -19,7 +20,7 @@ from ddpdoctor.ranks import py_spy
 from tests.lab.doctor import doctor, examine
 from tests.lab.hangs import HANGING, Job, line_of, torchrun, verdict
 from tests.lab.ranks import BACKWARD, at, job
-from tests.logs.reading import NO_NCCL, catalog, prefixed, steps
+from tests.logs.reading import FINISHED, NO_NCCL, catalog, prefixed, steps, traceback
 
 
 def explained(**files):
@@ -66,7 +67,7 @@ def test_a_rank_that_spins_on_a_plain_line_may_be_waiting_for_its_gpu():
 def test_stacks_of_a_job_that_crashed_or_trained_on_are_no_hang():
     dump = 'Current thread 0x00007f (most recent call first):\n  File "/p/train.py", line 9 in <module>\n'
     assert found(explained(log=f"Fatal Python error: Segmentation fault\n\n{dump}"))[0][0] == "native-crash"
-    assert explained(log=f"Timeout (0:01:00)!\n{dump}{steps(5)}").verdict == "ready"
+    assert explained(log=f"Timeout (0:01:00)!\n{dump}{steps(5)}{FINISHED}").verdict == "ready"
     assert explained(log=f"Timeout (0:01:00)!\n{dump}").verdict == "incomplete"
 
 
@@ -146,6 +147,29 @@ def test_a_saved_report_is_known_in_any_order_of_its_keys_and_other_json_stays_a
         assert found(explained(report=text)) == [("rank-stuck", (1,), 12)]
     for start in ('{"schema_version": 1, "verdict": "ready"}', '{"entries": [{"text": "starting"}]}'):
         assert found(explained(log=f"{start}\n{NO_NCCL}\n"))[0][0] == "nccl-not-built"
+
+
+def test_dumps_that_were_compressed(tmp_path):
+    for rank in range(3):
+        (tmp_path / f"trace_rank_{rank}.gz").write_bytes(gzip.compress(flight_dump(DONE, *[STARTED] * (rank != 1))))
+    assert doctor("explain", "--json", tmp_path).report["findings"][0]["ranks"] == [1]
+
+
+def test_a_report_that_was_compressed():
+    saved = to_json(hang_report(job(BACKWARD, at(12, "lock")), Case(Shell()), Options(), catalog()))
+    assert found(explained(report=gzip.compress(json.dumps(saved).encode("utf-16")))) == [("rank-stuck", (1,), 12)]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_log_that_holds_a_report_is_read_too(indent):
+    saved = to_json(hang_report(job(BACKWARD, at(12, "lock")), Case(Shell()), Options(), catalog()))
+    report = explained(log=f"{json.dumps(saved, indent=indent)}\n{traceback(NO_NCCL)}")
+    assert report.findings[0].code == "nccl-not-built"
+    assert "ranks" in report.facts
+
+
+def test_a_good_log_that_only_has_a_reports_words():
+    assert explained(log='{"command": "attach"}\n' + steps(3) + FINISHED).verdict == "ready"
 
 
 class MakesAFile:

@@ -9,6 +9,7 @@ from ddpdoctor.plugins.catalog import Catalog
 TORCH = "/opt/env/lib/python3.10/site-packages/torch"
 NO_NCCL = "RuntimeError: Distributed package doesn't have NCCL built in"
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+FINISHED = "Training finished\n"
 PEER_CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4410"
 
 

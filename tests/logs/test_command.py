@@ -6,10 +6,12 @@ import sys
 import pytest
 
 from tests.lab.doctor import doctor, run
-from tests.logs.reading import NO_NCCL, PEER_CLOSED, launcher, steps, traceback
+from tests.logs.reading import FINISHED, NO_NCCL, PEER_CLOSED, launcher, steps, traceback
 
 
-@pytest.mark.parametrize(("log", "exit_code"), [(steps(5), 0), (traceback(NO_NCCL), 1), (launcher(), 3)])
+@pytest.mark.parametrize(
+    ("log", "exit_code"), [(steps(5) + FINISHED, 0), (steps(5), 3), (traceback(NO_NCCL), 1), (launcher(), 3)]
+)
 def test_standard_input_and_exit_codes(log, exit_code):
     assert doctor("explain", stdin=log.encode()).exit_code == exit_code
 

@@ -8,6 +8,7 @@ import pytest
 from ddpdoctor import Case, Problem, Shell, Tier
 from ddpdoctor.model.signature import squash
 from tests.logs.reading import (
+    FINISHED,
     NO_NCCL,
     OUT_OF_MEMORY,
     PEER_CLOSED,
@@ -131,14 +132,15 @@ def test_a_source_line_is_not_an_error(source):
     ],
 )
 def test_a_clean_log_says_so(log):
-    report = explain(log)
+    assert codes(log) == []
+    report = explain(log + FINISHED)
     assert (report.verdict, report.findings) == ("ready", ())
 
 
 @pytest.mark.parametrize(
     "log",
     [
-        "CUDA out of memory. Tried to allocate 1 GiB; skipping\n" + steps(5),
+        "CUDA out of memory. Tried to allocate 1 GiB; skipping\n" + steps(5) + FINISHED,
         traceback(OUT_OF_MEMORY) + steps(1) + "Training finished\n",
     ],
 )
@@ -222,7 +224,7 @@ LIGHTNING = r"C:\envs\a\lib\site-packages\pytorch_lightning\trainer"
     [
         (
             on_windows(NO_NCCL, LIGHTNING),
-            ["$env:PL_TORCH", "DDPStrategy", "before 1.2"],
+            ["$env:PL_TORCH", "in PowerShell:", 'set "PL_TORCH', "in cmd", "DDPStrategy", "before 1.2"],
             ["export", "YOLOX", "CUDA build"],
         ),
         (
@@ -233,8 +235,10 @@ LIGHTNING = r"C:\envs\a\lib\site-packages\pytorch_lightning\trainer"
         (
             on_windows(NO_NCCL, LIGHTNING, before="(a) C:\\p>pip list\npytorch_lightning   1.5.9\n"),
             ['set "PL_'],
-            ["DDPStrategy"],
+            ["DDPStrategy", "$env:"],
         ),
+        (on_windows(NO_NCCL, LIGHTNING, before="PS C:\\p> python main.py\n"), ["$env:PL_"], ['set "PL_']),
+        (on_windows("RuntimeError: No rendezvous handler for env://", "d:\\a"), ['"numpy<2"'], ["PowerShell"]),
         (on_windows(NO_NCCL, r"d:\work\yolox\core"), ["--dist-backend gloo"], ["Lightning"]),
         (on_windows(NO_NCCL, r"C:\envs\yolox\lib\site-packages\torch"), ["gloo"], ["--dist-backend"]),
         (traceback(NO_NCCL), ["CUDA build"], ["WSL"]),
@@ -246,6 +250,23 @@ def test_advice_fits_what_the_log_shows(log, present, absent):
     text = advice(explain(log).findings[0])
     assert [each for each in present if each not in text] == []
     assert [each for each in absent if each in text] == []
+
+
+@pytest.mark.lab
+def test_the_commands_for_a_windows_log_work_in_cmd(windows, tmp_path):
+    log = on_windows("RuntimeError: No rendezvous handler for env://", LIGHTNING)
+    steps = [step for finding in explain(log).findings for remedy in finding.remedies for step in remedy.steps]
+    commands = [command for step in steps if "PowerShell" not in step.text for command in step.commands]
+    (variable,) = (command for command in commands if "PL_TORCH" in command)
+    (install,) = (command for command in commands if "pip install" in command)
+    machine = windows("1.7.1")
+    # `python -m pip` finds this file first, and so installs nothing.
+    (tmp_path / "pip.py").write_text("import os, sys; print(os.environ['PL_TORCH_DISTRIBUTED_BACKEND'], *sys.argv)")
+    lines = ["@echo off", variable, install.replace("python", machine.executable, 1), ""]
+    (tmp_path / "paste.bat").write_text("\r\n".join(lines))
+    printed = machine.python("-c", "import os; os.system('paste.bat')", cwd=tmp_path).out.split()
+    assert printed[0] == "gloo"
+    assert "numpy<2" in printed
 
 
 def test_a_missing_handler_on_windows_foretells_nccl():

@@ -3,6 +3,7 @@
 import array
 import bz2
 import gzip
+import io
 import lzma
 import random
 
@@ -11,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpdoctor import UsageError
-from ddpdoctor.util.text import SAMPLE_BYTES, decode
+from ddpdoctor.logs.inputs import HEAD_BYTES, Input
+from ddpdoctor.util.text import decode
 from tests.logs.reading import NO_NCCL, codes, explain, launcher, steps, traceback
 
 WORDS = [
@@ -49,8 +51,8 @@ def test_beyond_the_sample_only_a_code_pages_words_are_lost(encoding, words):
 @pytest.mark.parametrize("shift", range(4))
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "gbk"])
 def test_the_end_of_the_sample_cuts_no_character(encoding, shift):
-    text = "x" * shift + "error: 由于目标计算机积极拒绝无法连接。\n" * (SAMPLE_BYTES // 30)
-    assert decode(text.encode(encoding)) == text
+    text = "x" * shift + "error: 由于目标计算机积极拒绝无法连接。\n" * (HEAD_BYTES // 30)
+    assert b"".join(Input("log", io.BytesIO(text.encode(encoding))).chunks).decode() == text
 
 
 DECORATIONS = st.lists(
@@ -64,8 +66,8 @@ def test_colours_and_progress_bars_do_not_hide_the_encoding(encoding, decoration
     assert decode(log.encode(encoding)) == log
 
 
-@given(st.sampled_from(["utf-16-le", "utf-16-be"]), DECORATIONS)
-def test_colours_and_progress_bars_leave_the_diagnosis_of_utf_16_without_a_bom(encoding, decorations):
+@given(st.sampled_from(["utf-16", "utf-16-le", "utf-16-be"]), DECORATIONS)
+def test_colours_and_progress_bars_leave_the_diagnosis_of_utf_16(encoding, decorations):
     log = f"{decorations}\n{traceback(NO_NCCL)}"
     assert codes(log.encode(encoding)) == ["nccl-not-built"]
 

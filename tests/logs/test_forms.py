@@ -19,8 +19,20 @@ from rich.traceback import Traceback
 
 from ddpdoctor import UsageError
 from ddpdoctor.logs.blocks import BLOCK_BYTES, BlockReader
+from ddpdoctor.logs.inputs import Input
 from tests.logs.json_forms import JSON_FORMS
-from tests.logs.reading import NO_NCCL, OUT_OF_MEMORY, PEER_CLOSED, codes, explain, launcher, prefixed, steps, traceback
+from tests.logs.reading import (
+    FINISHED,
+    NO_NCCL,
+    OUT_OF_MEMORY,
+    PEER_CLOSED,
+    codes,
+    explain,
+    launcher,
+    prefixed,
+    steps,
+    traceback,
+)
 
 LOGS = {
     "nccl-not-built": steps(2) + traceback(NO_NCCL) + launcher(),
@@ -248,9 +260,9 @@ def test_a_json_loggers_rank_level_and_steps_count():
 
     failure = {"event": "step failed", "exception": traceback(OUT_OF_MEMORY)}
     assert explain(row(rank=3, level="error", **failure)).findings[0].ranks == (3,)
-    assert explain(row(rank=3, level="warning", **failure)).exit_code() == 0
+    assert explain(row(rank=3, level="warning", **failure) + FINISHED).exit_code() == 0
     trained = "".join(row(event="train step", step=step, loss=0.5) for step in range(1, 5))
-    assert explain(row(event=OUT_OF_MEMORY.partition(": ")[2]) + trained).verdict == "warnings"
+    assert explain(row(event=OUT_OF_MEMORY.partition(": ")[2]) + trained).facts["log"]["ending"] == "none"
 
 
 def test_a_log_that_only_starts_with_json_is_read_to_its_end():
@@ -292,7 +304,7 @@ def test_blocks_lose_nothing_and_know_their_line(lengths, encoding, zipped, most
     text = "start\n" + "".join(("loss é " * length)[:length] + "\n" for length in lengths)
     saved = text.encode(encoding)
     seen = b""
-    for block in BlockReader("log", Trickle(gzip.compress(saved, 1) if zipped else saved, most)):
+    for block in BlockReader(Input("log", Trickle(gzip.compress(saved, 1) if zipped else saved, most))):
         assert block.first_line == seen.count(b"\n") + 1
         assert len(block.data) <= BLOCK_BYTES
         seen += block.data

@@ -139,8 +139,33 @@ def test_two_nodes(tmp_path):
 
 
 def test_a_healthy_job(tmp_path):
-    log = log_of(sys.executable, tmp_path, "print(start())\ndist.destroy_process_group()", *two_ranks())
+    log = log_of(
+        sys.executable, tmp_path, "start()\ndist.destroy_process_group()\nprint('Training finished')", *two_ranks()
+    )
     assert explain(log).verdict == "ready", log.decode()
+
+
+def test_two_runs_that_were_appended(tmp_path):
+    alone = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "RANK": 0, "WORLD_SIZE": 1}
+    body = "start(os.environ['BACKEND'])\nopen('data.csv')"
+    log = b"".join(log_of(sys.executable, tmp_path, body, BACKEND=backend, **alone) for backend in ("nccl", "gloo"))
+    assert "data.csv" in explain(log).findings[0].evidence[-1], log.decode()
+
+
+def test_a_rank_that_leaves_with_a_message(tmp_path):
+    body = "if start() == 1: sys.exit('no such dataset: imagenet')" + OTHERS_GO_ON
+    log = log_of(sys.executable, tmp_path, body, *two_ranks())
+    assert "no such dataset: imagenet" in explain(log).findings[0].evidence[-1], log.decode()
+
+
+def test_an_error_that_was_logged_before_a_good_end(tmp_path):
+    body = """import logging
+for step in range(3): print(f"step {step} loss 0.5", flush=True)
+try: open("metrics/upload")
+except OSError: logging.exception("upload of metrics failed, ignored")
+print("model written to out/model.pt")"""
+    log = log_of(sys.executable, tmp_path, body)
+    assert explain(log).verdict == "warnings", log.decode()
 
 
 def test_a_busy_port(tmp_path):

@@ -95,7 +95,53 @@ def test_a_script_that_was_edited_between_two_tracebacks_ran_twice(line, code):
     log = failed_at(90, "RuntimeError: CUDA out of memory.") + failed_at(
         line, "ModuleNotFoundError: No module named 'a'"
     )
-    assert explain(log).findings[0].code == code
+    assert explain(log + launcher()).findings[0].code == code
+
+
+NO_FILE = "FileNotFoundError: [Errno 2] No such file or directory: 'data/train.csv'"
+CHAINED = "\nDuring handling of the above exception, another exception occurred:\n\n"
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        traceback(NO_FILE, None),
+        traceback(NO_FILE, None, rank=0),
+        NO_CHECKPOINT,
+        traceback(OUT_OF_MEMORY) + traceback(NO_FILE, None),
+        traceback("KeyError: 'a'", None) + CHAINED + traceback(NO_FILE, None),
+    ],
+)
+def test_runs_of_one_process_that_print_nothing_but_their_tracebacks(last):
+    expected = [("user-code-error", "error"), ("nccl-not-built", "info")]
+    assert outcome(traceback(NO_NCCL) + last) == (expected, True)
+
+
+@pytest.mark.parametrize("rank", [None, 1])
+def test_runs_of_a_launcher_that_prints_no_banner(rank):
+    first = "a.py:1: UserWarning: the cache is cold\n" + traceback(NO_NCCL, rank=rank) + launcher()
+    findings, _ = outcome(first + traceback(NO_FILE, None, rank=rank) + launcher(time="10:03:00"))
+    assert findings == [("user-code-error", "error"), ("nccl-not-built", "info")]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        traceback(NO_NCCL),
+        traceback(PEER_CLOSED),
+        traceback(NO_FILE, None, rank=1),
+        traceback(NO_FILE, None) + launcher(),
+        CHAINED + traceback(NO_FILE, None),
+    ],
+)
+def test_a_second_traceback_of_the_same_job_is_no_new_run(rest):
+    assert outcome(traceback(NO_NCCL) + rest) == ([("nccl-not-built", "error")], False)
+
+
+def test_the_failure_of_a_later_script_is_shown_after_the_first():
+    first, later = explain(traceback(NO_FILE, None) + NO_CHECKPOINT.replace("train.py", "evaluate.py")).findings
+    assert "data/train.csv" in first.evidence[-1]
+    assert "out/last.pt" in later.evidence[-1]
 
 
 @pytest.mark.parametrize(("time", "code"), [("10:00:30", "ray-worker-died"), ("10:00:00", "user-code-error")])

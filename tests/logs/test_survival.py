@@ -3,7 +3,7 @@
 import pytest
 
 from ddpdoctor.output.text import verdict_sentence
-from tests.logs.reading import OUT_OF_MEMORY, TORCH, codes, explain, launcher, steps, traceback
+from tests.logs.reading import FINISHED, OUT_OF_MEMORY, PEER_CLOSED, TORCH, codes, explain, launcher, steps, traceback
 
 TIME_LIMIT = "slurmstepd: error: *** JOB 7 ON a CANCELLED AT 2025-03-01T11:00:00 DUE TO TIME LIMIT ***\n"
 TALK = "".join(f"scoring file {number}\n" for number in range(400))
@@ -36,7 +36,7 @@ CAUGHT = printed_in("load", "ValueError: a bad sample")
     ],
 )
 def test_the_job_went_on(log):
-    assert explain(log).exit_code() == 0
+    assert explain(log).facts["log"]["ending"] == "none"
 
 
 @pytest.mark.parametrize(
@@ -66,12 +66,68 @@ def test_of_one_kind_the_first_since_the_last_step_is_the_cause():
     assert explain(errors[0] + steps(5) + errors[1] + errors[2] + launcher()).findings[0].evidence[1].endswith("fatal")
 
 
-@pytest.mark.parametrize(("end", "ending"), [("", "none"), ("Training time 0:41:07\n", "finished")])
-def test_a_log_that_merely_stops_is_not_called_a_success(end, ending):
+SAVED = "model written to out/model.pt\n"
+LOGGED = "ERROR:root:upload of metrics failed, ignored\n" + printed_in("<module>", "OSError: no route")
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        steps(2),
+        "Dear diary, this is no log.\n",
+        steps(5) + "Saved checkpoint to out/step-5.pt\n",
+        steps(5) + SAVED + steps(5, first=5) + SAVED,
+        SAVED,
+        steps(5) + "Download completed successfully.\n",
+        "All done\n" + steps(1),
+        "a:9:9 [0] NCCL WARN nvmlInit_v2() failed: Driver/library version mismatch\n" + steps(5),
+    ],
+)
+def test_a_log_that_merely_stops_is_not_called_a_success(log):
+    report = explain(log)
+    assert report.exit_code() == 3
+    assert report.facts["log"]["ending"] == "none"
+    assert verdict_sentence(report).startswith("Couldn't tell")
+    assert "ddpdoctor attach" in verdict_sentence(report)
+
+
+@pytest.mark.parametrize(
+    "end", ["Training time 0:41:07\n", SAVED, "saved out/last.pt\n", "INFO:     Application shutdown complete.\n"]
+)
+def test_a_log_with_a_good_end_is_a_success(end):
     report = explain(steps(5) + end)
-    assert (report.exit_code(), report.facts["log"]["ending"]) == (0, ending)
-    said = verdict_sentence(report)
-    assert ("no end" in said, "ddpdoctor attach" in said) == (ending == "none",) * 2
+    assert report.exit_code() == 0
+    assert verdict_sentence(report) == "No failure in this log."
+
+
+@pytest.mark.parametrize("error", [LOGGED, CAUGHT])
+@pytest.mark.parametrize("end", [SAVED, FINISHED])
+def test_a_caught_error_before_a_good_end_is_a_warning(error, end):
+    assert explain(steps(3) + error + end).verdict == "warnings"
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        LOGGED,
+        LOGGED + "model saved to out/emergency.pt\n",
+        LOGGED + SAVED + launcher(),
+        LOGGED + "Job finished\n",
+        printed_in("<module>", "OSError: no route") + SAVED,
+    ],
+)
+def test_an_error_without_a_good_end_or_a_handler_is_a_failure(rest):
+    assert explain(steps(3) + rest).verdict == "not-ready"
+
+
+@pytest.mark.parametrize("rest", [traceback(PEER_CLOSED), steps(1) + traceback(PEER_CLOSED, rank=0), launcher()])
+def test_what_a_rank_printed_as_it_left_is_quoted(rest):
+    assert "line 1: no such dataset: imagenet" in explain("no such dataset: imagenet\n" + rest).findings[0].evidence
+
+
+@pytest.mark.parametrize("rest", [traceback(OUT_OF_MEMORY), steps(9) + traceback(PEER_CLOSED), TIME_LIMIT])
+def test_other_output_is_not_quoted(rest):
+    assert "imagenet" not in " ".join(explain("reading imagenet\n" + rest).findings[0].evidence)
 
 
 def arrived(*ranks):
@@ -136,7 +192,7 @@ FATAL = traceback("KeyError: 'labels'", None)
     ids=range(14),
 )
 def test_nothing_that_follows_hides_a_fatal_error(log):
-    assert explain(log).exit_code() != 0
+    assert explain(log).facts["log"]["ending"] == "failed"
 
 
 @pytest.mark.parametrize(

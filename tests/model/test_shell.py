@@ -80,7 +80,7 @@ def test_the_doctor_writes_for_the_shell_that_started_it(shell):
 @pytest.mark.parametrize(
     ("shell", "variable", "unset", "command"),
     [
-        ("powershell", "$env:V = 'it''s $x'", "$env:V = $null", "& 'C:\\My Env\\python.exe' -m pip 'torch>=2' 'a,b'"),
+        ("powershell", "$env:V = 'it''s $x'", "$env:V = $null", '& "C:\\My Env\\python.exe" -m pip "torch>=2" "a,b"'),
         ("cmd", 'set "V=it\'s $x"', 'set "V="', '"C:\\My Env\\python.exe" -m pip "torch>=2" "a,b"'),
     ],
 )
@@ -88,6 +88,11 @@ def test_the_spellings_of_windows(shell, variable, unset, command):
     assert Shell(shell).set_variable("V", "it's $x") == variable
     assert Shell(shell).set_variable("V", None) == unset
     assert Shell(shell).command("C:\\My Env\\python.exe", "-m", "pip", "torch>=2", "a,b") == command
+
+
+@pytest.mark.parametrize("word", ["$HOME", "a`n", 'say "hi"', "a\u201db"])
+def test_powershell_gets_single_quotes_around_what_it_would_expand(word):
+    assert Shell("powershell").quote(word) == f"'{word}'"
 
 
 @pytest.mark.lab

@@ -7,6 +7,7 @@ import pytest
 
 from ddpdoctor import Facts, Problem, Rank, Tier, Trial
 from ddpdoctor.logs.explain import explain_logs
+from ddpdoctor.logs.inputs import Input
 from ddpdoctor.logs.recognise import Recogniser
 from ddpdoctor.model.problem import Contribution
 from ddpdoctor.plugins.catalog import Catalog
@@ -36,7 +37,7 @@ class Shuffled(Catalog):
 
 
 def named_by_explain(error, catalog):
-    return explain_logs([("log", io.BytesIO(error.encode()))], catalog, failed=True).findings[0]
+    return explain_logs([Input("log", io.BytesIO(error.encode()))], catalog, failed=True).findings[0]
 
 
 @pytest.mark.parametrize("seed", range(3))
