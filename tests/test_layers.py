@@ -12,6 +12,7 @@ import pytest
 from tests.lab.doctor import ROOT
 
 PUBLIC = ("ddpdoctor", "ddpdoctor.logs", "ddpdoctor.scan")
+SHARED_WITH_THE_CHECKS = ("ddpdoctor.output.edit_steps",)
 
 
 def layers():
@@ -91,7 +92,7 @@ def test_a_forbidden_import_is_caught(tmp_path, file, added):
 def test_the_checks_use_only_public_names():
     for path in (ROOT / "checks").rglob("*.py"):
         for module, name in imports_of(path, ROOT):
-            if module.partition(".")[0] == "ddpdoctor":
+            if module.partition(".")[0] == "ddpdoctor" and module not in SHARED_WITH_THE_CHECKS:
                 assert module in PUBLIC, path
                 assert name in importlib.import_module(module).__all__, path
 

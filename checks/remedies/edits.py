@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from ddpdoctor import Step
+from ddpdoctor.output.edit_steps import steps_for_edit
 from ddpdoctor.scan import Project, PythonSource, argument
 
 PLACEHOLDER = "\0"
@@ -154,9 +155,11 @@ class EditedFile:
             if first == end or new_first == new_end:  # Only lines that exist can be named, and something must be left.
                 end, new_end = end + 1, new_end + 1
             indent = old[first][: len(old[first]) - len(old[first].lstrip())]
-            code = tuple(line[len(indent) :] if line.startswith(indent) else line for line in new[new_first:new_end])
-            lines = f"{end} becomes" if end == first + 1 else f"{first + 1}-{end} become"
-            steps.append(Step(f"{self.source.name}:{lines}:", code=code))
+            before, after = (
+                [line[len(indent) :] if line.startswith(indent) else line for line in lines]
+                for lines in (old[first:end], new[new_first:new_end])
+            )
+            steps += steps_for_edit(self.source.name, first + 1, before, after)
         return steps if len(old) == len(new) else steps[::-1]
 
     def lines_with(self, edits: Sequence[Edit]) -> tuple[int, int, tuple[str, ...]]:

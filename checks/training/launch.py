@@ -7,6 +7,7 @@ import re
 from typing import Iterator, NamedTuple
 
 from ddpdoctor import Case, Facts, Finding, JobActivity, Location, Problem, Remedy, Step, check
+from ddpdoctor.output.edit_steps import steps_for_edit
 
 COMMENT = re.compile(r"(?i)\s*(?:#|::|@?rem\b)")
 # For each way of writing it: an assignment that drops the old value, and the same with that value kept.
@@ -37,12 +38,12 @@ class Drop(NamedTuple):
 def _fix_hook_not_loaded(case: Case) -> Iterator[Remedy]:
     """Give each line that drops the hook as it should read. Details: `drops`, a list of `Drop`."""
     drops: list[Drop] = case.details.get("drops", [])
-    steps = [
-        Step(f"{_place(drop)} becomes:", code=(drop.replacement,))
-        if drop.replacement
-        else Step(f"At {_place(drop)}, leave PYTHONPATH as it is.")
-        for drop in drops
-    ]
+    steps = []
+    for drop in drops:
+        if drop.replacement:
+            steps += steps_for_edit(os.path.basename(drop.path), drop.line, [drop.text], [drop.replacement])
+        else:
+            steps.append(Step(f"At {_place(drop)}, leave PYTHONPATH as it is."))
     yield Remedy("add to PYTHONPATH without replacing it, and start Python without -I, -E or -S.", steps=tuple(steps))
 
 

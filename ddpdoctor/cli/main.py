@@ -14,6 +14,7 @@ from typing import IO, NoReturn, Sequence, cast
 from ddpdoctor import __version__
 from ddpdoctor.cli.streams import GuardedStream, fill_closed_descriptors
 from ddpdoctor.model.errors import UsageError
+from ddpdoctor.output.hiding import show_secrets
 
 # For each command: its module in this package, and what it does. The module has `configure_NAME` and `run_NAME`.
 COMMANDS = {
@@ -65,6 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if stdout.failures:
             exit_code = _report_failed_write(stdout.failures[0])
         stderr.finish()
+    show_secrets(False)
     return exit_code
 
 
@@ -128,7 +130,9 @@ def _dispatch(arguments: list[str]) -> int:
     )
     parser.add_argument("--version", action="version", version=f"ddpdoctor {__version__}")
     getattr(module, f"configure_{name}")(parser)
-    return int(getattr(module, f"run_{name}")(parser.parse_args(arguments)))
+    parsed = parser.parse_args(arguments)
+    show_secrets(getattr(parsed, "no_redact", False))
+    return int(getattr(module, f"run_{name}")(parsed))
 
 
 def _overview() -> str:

@@ -13,6 +13,7 @@ from ddpdoctor.model.report import Report
 from ddpdoctor.model.serialize import from_json, to_json
 from ddpdoctor.output.compare import OTHER_FACTS, Difference, differences
 from ddpdoctor.output.delivery import write_utf8
+from ddpdoctor.output.hiding import hide_secrets
 from ddpdoctor.output.read import read_report
 from ddpdoctor.output.schema import report_schema
 
@@ -52,7 +53,7 @@ def configure_diff(parser: ArgumentParser) -> None:
 
 def run_diff(arguments: Namespace) -> int:
     """Print what differs between two saved reports."""
-    documents = {"a": read_report(arguments.a)[1], "b": read_report(arguments.b)[1]}
+    documents = hide_secrets({"a": read_report(arguments.a)[1], "b": read_report(arguments.b)[1]})
     if arguments.format in ("json", "markdown") and not arguments.no_redact:
         from ddpdoctor.output.redact import redact
 

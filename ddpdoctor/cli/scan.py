@@ -18,6 +18,8 @@ from ddpdoctor.model.errors import UsageError
 if TYPE_CHECKING:
     from ddpdoctor.scan.edits import Edit
 
+OTHER_WAYS = "Edit it by hand, or add --no-redact."
+
 
 def configure_scan(parser: ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", nargs="?", default=".", help="a project's folder, or one file")
@@ -73,12 +75,15 @@ def run_scan(arguments: Namespace) -> int:
 
 def _write_patch(edits: Sequence[Edit], path: str, stream: IO[Any]) -> None:
     """Write the patch, for the working folder if the scanned one is in it."""
-    from ddpdoctor.scan.patch import patch_for
+    from ddpdoctor.scan.patch import patch_for, shows_a_secret
 
     here, scanned = os.path.realpath("."), os.path.realpath(path)
     is_here = os.path.join(scanned, "").startswith(os.path.join(here, ""))
     folder = here if is_here else scanned if os.path.isdir(scanned) else os.path.dirname(scanned)
-    patch, left_out = patch_for(edits, folder)
+    with_secrets = [edit for edit in edits if shows_a_secret(edit)]
+    for place in dict.fromkeys(f"{edit.source.name}:{edit.first_line}" for edit in with_secrets):
+        print(f"ddpdoctor: {place!r} is not in the patch, which would show a secret. {OTHER_WAYS}", file=sys.stderr)
+    patch, left_out = patch_for([edit for edit in edits if edit not in with_secrets], folder)
     for name in left_out:
         print(f"ddpdoctor: {name!r} is not in the patch, which might damage it. Edit it by hand.", file=sys.stderr)
     if patch and not is_here:

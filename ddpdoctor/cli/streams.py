@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from typing import IO, Any, cast
 
+from ddpdoctor.output.hiding import hide_secrets
+
 
 class GuardedStream:
-    """Stands in for stdout or stderr, and records a failed write instead of raising it.
+    """Stands in for stdout or stderr, hides secrets in text, and records a failed write instead of raising it.
 
     rich would turn the error into exit code 1 and argparse would hide it. The command also gets to finish: to write
     its report file, and to answer the other nodes.
@@ -27,7 +30,7 @@ class GuardedStream:
 
     def write(self, data: Any) -> int:
         try:
-            self._stream.write(data)
+            self._stream.write(_without_secrets(data) if isinstance(data, str) else data)
         except OSError as error:
             self.failures.append(error)
         return len(data)
@@ -50,6 +53,11 @@ class GuardedStream:
         self.flush()
         if self.failures:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+
+def _without_secrets(text: str) -> str:
+    """Hide the secrets in each line, and keep the codes of its colours. Documents come as bytes, and are redacted."""
+    return "".join(map(hide_secrets, re.split(r"(\x1b\[[\d;]*m|[\r\n])", text)))
 
 
 def fill_closed_descriptors() -> None:

@@ -21,12 +21,24 @@ from ddpdoctor.model.job import Job, RankInfo
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.remedy import Change
 from ddpdoctor.output.files import refuse_unwritable
+from ddpdoctor.output.hiding import hide_secrets
 from ddpdoctor.util.sockets import LOOPBACK, free_port
 
 if TYPE_CHECKING:
     from ddpdoctor.model.report import Report
 
 
+@contextlib.contextmanager
+def _hiding_secrets_in_errors() -> Iterator[None]:
+    """Python prints an exception that the job doesn't catch, and with it any that led to it."""
+    try:
+        yield
+    except UsageError as error:
+        error.args = (hide_secrets(str(error)),)
+        raise error from None
+
+
+@_hiding_secrets_in_errors()
 def diagnose(
     *,
     python: str | os.PathLike[str] | None = None,
@@ -55,6 +67,7 @@ def diagnose(
     return check_job(job, chosen, Frontend())
 
 
+@_hiding_secrets_in_errors()
 def preflight(
     backend: str | None = None,
     init_method: str | None = None,
@@ -113,7 +126,7 @@ def _examine(job: Job, options: Options, frontend: PreflightFrontend) -> Report:
         raise
     except Exception as error:  # A fault in the doctor must not fail the job.
         crash = f"{type(error).__name__}: {error}"
-        say(f"ddpdoctor: Incomplete: internal error: {crash!a}. The job goes on unchecked.")
+        say(f"ddpdoctor: Incomplete: internal error: {crash}. The job goes on unchecked.")
         return _unexamined(job, frontend.named.init_method, crash)
 
 

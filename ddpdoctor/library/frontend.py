@@ -11,6 +11,7 @@ from ddpdoctor.model.frontend import Frontend, Role
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.remedy import Change
 from ddpdoctor.output.files import format_of, path_for_node, write_atomically
+from ddpdoctor.output.text import one_line, printable
 from ddpdoctor.util.sockets import port_is_taken
 
 if TYPE_CHECKING:
@@ -82,8 +83,6 @@ class PreflightFrontend(Frontend):
 
     def print_report(self, report: Report) -> None:
         """Print one line for a job that is ready, and otherwise the whole report."""
-        from ddpdoctor.output.text import one_line
-
         if report.ok:
             say(one_line(report))
         else:
@@ -94,7 +93,7 @@ class PreflightFrontend(Frontend):
 
 def say(line: str) -> None:
     """Print a line to the job's standard error, in ASCII, which any log can take."""
-    print(line.encode("ascii", "backslashreplace").decode(), file=sys.stderr, flush=True)
+    print(printable(line).encode("ascii", "backslashreplace").decode(), file=sys.stderr, flush=True)
 
 
 def likely_backend() -> str:

@@ -30,3 +30,7 @@ class PreflightError(RuntimeError):
         errors = [finding for finding in self.report.findings if finding.severity == "error"]
         named = "; ".join(f"{finding.title} ({finding.code})" for finding in errors)
         return f"{named}. Rank 0 has printed the remedy."
+
+    def __repr__(self) -> str:
+        """Without the report, which is unredacted."""
+        return f"{type(self).__name__}({str(self)!r})"

@@ -64,8 +64,11 @@ def port_number(text: str) -> int | None:
 
 
 def split_endpoint(endpoint: str) -> tuple[str, str]:
-    """The host and the port, or "", of HOST, HOST:PORT or [IPV6]:PORT, as it may stand in a URL."""
-    endpoint = endpoint.partition("?")[0].rstrip("/")
+    """The host and the port, or "", of HOST, HOST:PORT or [IPV6]:PORT, as it may stand in a URL.
+
+    torch ignores any USER:PASSWORD@ before it.
+    """
+    endpoint = endpoint.partition("?")[0].rpartition("@")[2].rstrip("/")
     host, colon, port = endpoint.rpartition(":")
     if not colon or "]" in port or (":" in host and not host.endswith("]")):
         host, port = endpoint, ""

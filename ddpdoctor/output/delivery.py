@@ -10,7 +10,7 @@ from ddpdoctor.model.frontend import Role
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.problem import Finding
 from ddpdoctor.model.report import Report
-from ddpdoctor.model.serialize import from_json, to_json
+from ddpdoctor.model.serialize import to_json
 from ddpdoctor.output.files import format_of, path_for_node, write_atomically
 
 DOCUMENT_FORMATS = ("json", "markdown")
@@ -45,7 +45,7 @@ class Destination:
             elif text_to:
                 from ddpdoctor.output.terminal import write_report
 
-                write_report(_without_secrets(report) if self.redact else report, text_to, self.verbose)
+                write_report(report, text_to, self.verbose)
 
     def save(self, report: Report, document: dict[str, Any] | None = None) -> None:
         """Write the report to its file, if it has one."""
@@ -55,11 +55,10 @@ class Destination:
     def deliver_as_node(self, report: Report, role: Role, job: Job) -> None:
         """Deliver one node's copy of the job's report. Where a launcher gathers all output, only node 0 prints it."""
         if role is Role.FOLLOWER and job.output_is_gathered:
-            from ddpdoctor.output.text import verdict_sentence
+            from ddpdoctor.output.text import printable, verdict_sentence
 
-            print(
-                f"ddpdoctor, node {job.node_rank}: {verdict_sentence(report)} Node 0 has the report.", file=sys.stderr
-            )
+            line = f"ddpdoctor, node {job.node_rank}: {verdict_sentence(report)} Node 0 has the report."
+            print(printable(line), file=sys.stderr)
         else:
             self.for_node(role, job).deliver(report, self.stdout)
 
@@ -78,15 +77,6 @@ class Destination:
         from ddpdoctor.output.formats import render
 
         return render(document or to_json(report), format or "json", self.redact, self.verbose)
-
-
-def _without_secrets(report: Report) -> Report:
-    """The report for a terminal, where names and paths stay so that its commands can be pasted."""
-    from ddpdoctor.output.secrets import without_secrets
-
-    document = to_json(replace(report, facts={}))  # A terminal shows none of them.
-    hidden = without_secrets(document)
-    return report if hidden == document else from_json(Report, hidden)
 
 
 def write_utf8(text: str, stream: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
 
 # Every name that can be a secret's has one of these in it.
@@ -57,6 +58,7 @@ def holds(name: str) -> Holds:
     return Holds.TOKEN if is_qualified or last.endswith("token") else Holds.MAYBE
 
 
+@functools.lru_cache(maxsize=4096)
 def is_secrets_name(name: str) -> bool:
     """Whether the name alone is reason enough to hide its value."""
     return holds(name) in (Holds.TOKEN, Holds.PASSWORD)

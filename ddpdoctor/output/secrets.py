@@ -36,6 +36,8 @@ NAMED = (
 OPENING = r"(?:(?:Secret\w{0,9}|str|bytes)?[(\[])?(?i:[bruf]{0,2})(\\{0,7})(\"\"\"|'''|[\"'`‘“])"
 CLOSING_QUOTES = {"‘": "’", "“": "”"}
 BARE_VALUE = r"(?:[^\s&;,\"'\\]|[&;,](?![\w.-]{1,40}=|[\"'])(?=\S)|\\(?![\\\"'n])(?=\S)|[\"'](?=\w))*"
+CAN_HAVE_SPACES = r"(?i)(?:pass(?:word|wd|phrase|code)?|pwd?|secret)$"
+REST_OF_A_SETTING = r"(?:(?![,;]? (?:#|[\"']?[\w.-]{1,40}[\"']?(?:=|: )))[^\n])*"
 # What stands for a secret and is none: a variable, a field of a format string, a placeholder.
 REFERENCE = (
     r"\$(?:[A-Z][A-Z_]*\d?|[a-z]+_[a-z_]+|token|password|env:\w+)|\$[{(].*|\{\{?[\w.\[\]()'\"]*\}{0,2}|%\w+%|%s"
@@ -81,7 +83,7 @@ BETWEEN_WORDS = r"(?:[\\\"']{0,4},\s*(?=\\?[\"'])|[\\\"']{0,4}(?:[ \t]|\\\n)+|\n
 
 def without_secrets(value: Any, key: str = "") -> Any:
     """Copy a JSON value, with each secret in it replaced by `<hidden>`."""
-    own = (each.strip("\"' \t\r\n") for name, each in os.environ.items() if is_secrets_name(name))
+    own = (os.environ.get(name, "").strip("\"' \t\r\n") for name in os.environ if is_secrets_name(name))
     return _copy(value, key, sorted((each for each in own if len(each) >= MIN_RANDOM_LENGTH), key=len, reverse=True))
 
 
@@ -141,7 +143,22 @@ def _after_names(text: str) -> Iterator[Span]:
             kind = Holds.MAYBE  # A list of field names, more likely than a pair.
         if _is_secret(value, kind) and (is_quoted or not _is_expression(text, span, name)):
             done = span[1] if found["tag"] else _value_at(text, start, len(text))[0][1]
+            if not is_quoted and found["assigned"] and re.search(CAN_HAVE_SPACES, name):
+                done = _end_of_phrase(text, done, found)
             yield span[0], done
+
+
+def _end_of_phrase(text: str, end: int, found: re.Match[str]) -> int:
+    """Where a password without quotes ends, given the end of its first word.
+
+    In a file of settings it has the rest of the line, up to a comment or the next name. A shell ends it at a space.
+    """
+    if found["assigned"] == "=" and found.start("value") == found.end("name") + 1:
+        starts_a_line = re.search(r"(?:\A|\n|: )\Z", text[max(0, found.start() - 2) : found.start()])
+        if found["name"].startswith("-") or found["name"].isupper() or not starts_a_line:
+            return end
+    rest = re.compile(REST_OF_A_SETTING).match(text, end)
+    return end + len(rest[0].rstrip(" \t\r,)]}\"'`")) if rest else end
 
 
 def _kind_before_a_space(text: str, found: re.Match[str], kind: Holds, value: str) -> Holds:

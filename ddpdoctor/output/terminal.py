@@ -12,6 +12,7 @@ from ddpdoctor.model.remedy import Remedy
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.trial import MAX_SAVED_RANKS, Trial
 from ddpdoctor.output import text as words
+from ddpdoctor.output.hiding import hide_secrets
 from ddpdoctor.output.text import printable, printable_lines
 
 MAX_WIDTH = 110
@@ -34,7 +35,7 @@ PLAIN_SPELLINGS = str.maketrans({"·": "|", "×": "x", "…": "...", "–": "-"}
 
 
 class Page:
-    """Writes lines to a stream, in what that stream can encode."""
+    """Writes lines to a stream, without their secrets and in what that stream can encode."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
@@ -64,7 +65,7 @@ class Page:
 
     def verbatim(self, lines: Iterable[str], indent: int, style: str = "") -> None:
         """Add lines that are never wrapped, so that they can be pasted."""
-        for line in lines:
+        for line in hide_secrets(list(lines)):
             self.line((" " * indent, ""), (line, style))
 
     def flush(self) -> None:
@@ -136,7 +137,7 @@ def _subjects(page: Page, report: Report, verbose: bool) -> None:
 
 
 def _table(page: Page, table: Table) -> None:
-    rows = [[printable(cell) for cell in row] for row in (table.columns, *table.rows)]
+    rows = [[printable(cell) for cell in hide_secrets(list(row))] for row in (table.columns, *table.rows)]
     widths = [max(len(row[index]) for row in rows if index < len(row)) for index in range(len(table.columns))]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
     page.line()
@@ -157,7 +158,7 @@ def write_finding(page: Page, finding: Finding, verbose: bool) -> None:
         page.prose(f"{title}  [{finding.code}]", mark, style=f"bold {mark[1]}")
     page.prose(finding.summary, indent=2)
     page.prose(finding.why if finding.severity != "info" or verbose else "", indent=2)
-    evidence = [line for item in finding.evidence for line in item.split("\n")]
+    evidence = [line for item in hide_secrets(list(finding.evidence)) for line in item.split("\n")]
     for line in evidence if verbose else evidence[:EVIDENCE_LINES]:
         shown = line if verbose or len(line) <= MAX_EVIDENCE_LENGTH else f"{line[:MAX_EVIDENCE_LENGTH]}…"
         page.prose(shown, ("| ", "dim"), indent=2, style="dim")

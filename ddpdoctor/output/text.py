@@ -11,6 +11,7 @@ from ddpdoctor.model.remedy import Caveat, Remedy, Step
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.trial import Rank
 from ddpdoctor.model.words import count, numbered
+from ddpdoctor.output.hiding import hide_secrets
 
 # Control characters, and those that reorder or hide what is around them.
 UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
@@ -51,13 +52,14 @@ LOG_ENDINGS = {
 
 
 def printable(text: str) -> str:
-    """Make text safe for one line: a control character shows as its escape."""
-    return UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\t", " "))
+    """Make text safe for one line: a secret is hidden, and a control character shows as its escape."""
+    hidden = hide_secrets(text).replace("\t", " ")
+    return UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), hidden)
 
 
 def printable_lines(text: str) -> list[str]:
     """Split text into lines that are safe to show."""
-    return [printable(line) for line in re.split(r"\r?\n", text)]
+    return [printable(line) for line in re.split(r"\r?\n", hide_secrets(text))]
 
 
 def verdict_sentence(report: Report) -> str:

@@ -21,6 +21,7 @@ from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Location
 from ddpdoctor.model.serialize import from_json, to_json
 from ddpdoctor.output.files import write_atomically
+from ddpdoctor.output.hiding import secrets_are_shown, show_secrets
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch, patch_list
 from ddpdoctor.run.decision import Decision, Examiner, RunFlags, announce, say
@@ -53,12 +54,14 @@ def how_to_call(job: Job, options: Options, flags: RunFlags, examined: str, join
         "named": {"backend": job.backend, "init_method": job.init_method},
         "examined": examined,
         "joins_as": joins_as,
+        "shows_secrets": secrets_are_shown(),
     }
 
 
 def main(request: dict[str, Any]) -> None:
     """Answer one request of the hook."""
     threading.Thread(target=_exit_with_the_job, daemon=True).start()
+    show_secrets(request["run"]["shows_secrets"])
     events = EventWriter(os.path.dirname(request["answer"]))
     try:
         write_atomically(request["answer"], json.dumps(_answer(request, events)))

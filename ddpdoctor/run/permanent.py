@@ -12,6 +12,7 @@ from ddpdoctor.model.activity import Firing, JobActivity
 from ddpdoctor.model.job import Interpreter
 from ddpdoctor.model.problem import Case
 from ddpdoctor.model.remedy import Change, Step
+from ddpdoctor.output.edit_steps import replace_step
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch
 from ddpdoctor.run.decision import Decision
@@ -24,7 +25,8 @@ MIN_VALUE_LENGTH = 4
 def steps_for_settings(decision: Decision, case: Case, activity: JobActivity) -> Iterator[Step]:
     """The steps for the variables, flags and init method that were changed.
 
-    Where one line of the job's scripts holds an old value, that line is given as it should read.
+    Where one line of the job's scripts holds an old value, the step names that line. It shows no more of it, since
+    the line that starts a job often holds secrets.
     """
     job, change = decision.job, decision.change
     texts = {**activity.scripts, **(read_script(decision.location.path) if decision.location else {})}
@@ -39,7 +41,7 @@ def steps_for_settings(decision: Decision, case: Case, activity: JobActivity) ->
     }
     init_method = change.init_method and change.init_method.partition("?")[0]
     is_edited = edits.add((job.init_method or "").partition("?")[0], init_method)
-    yield from edits.steps()
+    yield from edits.steps
     if init_method and not is_edited:
         where = f" at {shown(decision.location.path)}:{decision.location.line}" if decision.location else ""
         yield Step(f"Give init_process_group this init method{where}:", code=(f'init_method="{init_method}"',))
@@ -91,13 +93,13 @@ def shown(path: str) -> str:
 
 
 class _Edits:
-    """Lines of the job's scripts, with new values in place of old ones."""
+    """The steps that put new values in place of old ones in the job's scripts."""
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self._lines = {
             (path, number): line for path, text in texts.items() for number, line in enumerate(text.splitlines(), 1)
         }
-        self._edited: dict[tuple[str, int], None] = {}
+        self.steps: list[Step] = []
 
     def add(self, old: str | None, new: str | None) -> bool:
         """Replace a value if it stands in exactly one place outside comments, and say whether it did."""
@@ -111,10 +113,7 @@ class _Edits:
             if not re.match(r"(?i)\s*(?:#|::|@?rem\b)", line)
         ]
         if len(places) == 1:
-            self._lines[places[0]] = pattern.sub(new, self._lines[places[0]])
-            self._edited[places[0]] = None
+            path, number = places[0]
+            self._lines[path, number] = pattern.sub(new, self._lines[path, number])
+            self.steps.append(replace_step(shown(path), number, old, new))
         return len(places) == 1
-
-    def steps(self) -> Iterator[Step]:
-        for path, number in self._edited:
-            yield Step(f"{shown(path)}:{number} becomes:", code=(self._lines[path, number].strip(),))

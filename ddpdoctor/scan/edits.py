@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from ddpdoctor.model.problem import Case
-from ddpdoctor.output.secrets import without_secrets
+from ddpdoctor.output.edit_steps import has_secrets
 from ddpdoctor.scan.files import check_syntax, parsing
 from ddpdoctor.scan.rules import Place, ScanRule
 from ddpdoctor.scan.source import Source
@@ -31,8 +31,7 @@ class Edit(NamedTuple):
     @property
     def holds_a_secret(self) -> bool:
         """Whether a report would hide a part of the replacement, so that it can't be pasted from there."""
-        lines = list(self.replacement or ())
-        return bool(without_secrets(lines) != lines)
+        return has_secrets(self.replacement or ())
 
 
 def places_in(source: Source, rule: ScanRule, case: Case) -> list[Place]:

@@ -12,6 +12,7 @@ from ddpdoctor.model.problem import Case, Finding, Location
 from ddpdoctor.model.remedy import Remedy, Step
 from ddpdoctor.model.report import CheckResult
 from ddpdoctor.model.words import count
+from ddpdoctor.output.edit_steps import steps_for_edit
 from ddpdoctor.scan.edits import Edit
 from ddpdoctor.scan.files import parsing
 from ddpdoctor.scan.source import PythonSource, Source
@@ -68,16 +69,21 @@ def _steps(edits: Sequence[Edit]) -> Iterator[Step]:
     """Yield a step for each replacement and each advice. Places that take the same share one."""
     by_text: dict[tuple[str, str], dict[str, None]] = {}
     by_advice: dict[str, dict[str, None]] = {}
+    beside_secrets: list[Step] = []
     for edit in edits:
         first, last = edit.first_line, edit.last_line
         if edit.replacement is None:
             by_advice.setdefault(edit.place.advice or BY_HAND, {})[f"{edit.source.name}:{edit.place.line}"] = None
+        elif edit.holds_a_secret and not edit.may_be_garbled:
+            old = edit.source.lines[first - 1 : last]
+            beside_secrets += steps_for_edit(edit.source.name, first, old, edit.replacement)
         else:
             name = f"{edit.source.name}:{first}" + (f"-{last}" if last > first else "")
             by_text.setdefault(_as_shown(edit), {})[name] = None
     for (text, caveat), names in by_text.items():
         intro = f"{', '.join(names)} {'becomes' if len(names) == 1 else 'become'}"
         yield Step(f"{intro}, {caveat}: {text}") if caveat else Step(f"{intro}:", code=tuple(text.split("\n")))
+    yield from dict.fromkeys(beside_secrets)
     for advice, names in by_advice.items():
         yield Step(f"{', '.join(names)}: {advice}")
 
@@ -88,4 +94,4 @@ def _as_shown(edit: Edit) -> tuple[str, str]:
     if edit.may_be_garbled:
         outline = re.sub(r"[^\0-\x7f]+", "<...>", text)
         return outline, "with the file's own text for each <...>, since its encoding is not known"
-    return text, "with the file's own secrets, which only --diff shows" if edit.holds_a_secret else ""
+    return text, ""

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import codecs
 import difflib
+import functools
 import io
 import os
 import re
-from typing import Sequence
+from typing import Iterator, Sequence
 
+from ddpdoctor.output.edit_steps import has_secrets
+from ddpdoctor.output.hiding import hide_secrets
 from ddpdoctor.scan.edits import Edit, replacements
 from ddpdoctor.scan.source import Source
 
@@ -20,6 +23,18 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
+
+
+def shows_a_secret(edit: Edit) -> bool:
+    """Whether any patch with this edit has a secret. `git apply` needs the old lines, and the one after them."""
+    lines = edit.source.lines
+    shown = slice(edit.first_line - 1, edit.last_line + 1)
+    return edit.replacement is not None and _hidden_lines(edit.source)[shown] != lines[shown]
+
+
+@functools.lru_cache(maxsize=1)
+def _hidden_lines(source: Source) -> list[str]:
+    return hide_secrets(list(source.lines))
 
 
 def patch_for(edits: Sequence[Edit], folder: str) -> tuple[bytes, list[str]]:
@@ -39,10 +54,12 @@ def patch_for(edits: Sequence[Edit], folder: str) -> tuple[bytes, list[str]]:
         else:
             # git won't write through a link.
             name = os.path.relpath(os.path.realpath(source.name), os.path.realpath(folder))
-            if name.split(os.sep)[0] == os.pardir:
+            part = _diff(name.replace(os.sep, "/"), old, new, is_brief=_hidden_lines(source) != source.lines)
+            # For git, a file with only carriage returns is one line.
+            if name.split(os.sep)[0] == os.pardir or has_secrets(part.decode("latin-1").splitlines()):
                 left_out.append(source.name)
             else:
-                parts.append(_diff(name.replace(os.sep, "/"), old, new))
+                parts.append(part)
     return b"".join(dict.fromkeys(parts)), left_out
 
 
@@ -66,11 +83,26 @@ def _ending_of(line: str) -> str:
     return line[len(line.rstrip("\r\n")) :]
 
 
-def _diff(name: str, old: bytes, new: bytes) -> bytes:
+def _diff(name: str, old: bytes, new: bytes, is_brief: bool) -> bytes:
     """A unified diff. As for git, only the byte of a line feed ends a line."""
     a, b = (_quoted(os.fsencode(f"{side}/{name}")) for side in "ab")
-    lines = difflib.diff_bytes(difflib.unified_diff, io.BytesIO(old).readlines(), io.BytesIO(new).readlines(), a, b)
+    old_lines, new_lines = io.BytesIO(old).readlines(), io.BytesIO(new).readlines()
+    lines = list(difflib.diff_bytes(difflib.unified_diff, old_lines, new_lines, a, b))
+    if is_brief:
+        lines[2:] = _brief_hunks(old_lines, new_lines)
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
+
+
+def _brief_hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
+    """Hunks with one line of context, after the change. Without it, git would look only at the end of the file."""
+    for kind, start, end, new_start, new_end in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
+        if kind != "equal":
+            context = old[end : end + 1]
+            sizes = end - start + len(context), new_end - new_start + len(context)
+            yield b"@@ -%d,%d +%d,%d @@\n" % (start + 1, sizes[0], new_start + 1, sizes[1])
+            yield from (b"-" + line for line in old[start:end])
+            yield from (b"+" + line for line in new[new_start:new_end])
+            yield from (b" " + line for line in context)
 
 
 def _quoted(name: bytes) -> bytes:

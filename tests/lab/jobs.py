@@ -29,12 +29,17 @@ def printed_launcher_arguments(remedy):
 
 
 def paste_edits(folder, printed):
-    """Put the lines that the doctor gave under each "FILE:LINE becomes:" into that file, in the order given."""
-    edits = re.findall(r"(\S+):(\d+)(?:-(\d+))? becomes?:\n((?: {4}.*\n)+)", printed.replace("\r\n", "\n"))
+    """Follow each "FILE:LINE becomes:" and "At FILE:LINE, replace `OLD` with:", in the order given."""
+    step = r"(\S+):(\d+)(?:-(\d+))?(?: becomes?|,\s+replace\s+`([^`]+)`\s+with):"
+    edits = re.findall(step + r"\n((?: {4}.*\n)+)", printed.replace("\r\n", "\n"))
     assert edits, printed
-    for name, first, last, text in edits:
+    for name, first, last, old, text in edits:
         path = folder / name.replace("\\", "/")
         lines = path.read_text().splitlines()
+        if old:
+            pattern = r"\s+".join(map(re.escape, old.split())).replace("<hidden>", ".+")
+            before, after = re.split(rf"(?<!\d){pattern}(?!\d)", lines[int(first) - 1].lstrip())
+            text = f"    {before}{text.strip()}{after}"
         indent = re.match(r"\s*", lines[int(first) - 1])[0]
         lines[int(first) - 1 : int(last or first)] = [indent + line[4:] for line in text.splitlines()]
         path.write_text("\n".join(lines) + "\n")

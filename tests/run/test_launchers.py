@@ -137,7 +137,7 @@ def test_in_a_batch_file(windows, tmp_path, fault):
         arguments = ["run", "--fix", "--budget=600", "--", windows_path(tmp_path / "train.bat"), settings["backend"]]
         done = doctors.doctor(*arguments, cwd=tmp_path)
     assert_trained(done)
-    assert ("train.bat:2 becomes" in done.err) == (fault == "busy port"), done.err
+    assert ("train.bat:2, replace" in done.err) == (fault == "busy port"), done.err
 
 
 def test_a_healthy_batch_file_gets_no_error(windows, tmp_path):

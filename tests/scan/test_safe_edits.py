@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from ddpdoctor import free_port
 from ddpdoctor.scan import Place, scan_rule
+from ddpdoctor.scan.patch import patch_for
 from ddpdoctor_checks.pytorch.backends import NCCL_NOT_BUILT
 from tests.lab.doctor import run
-from tests.scan.scanning import any_nccl, edits, mend, scan
+from tests.scan.scanning import any_nccl, edits, git_apply, mend, scan, scan_with_edits
 
 DIST = "import torch.distributed as dist\n"
 MP = "import multiprocessing\nmultiprocessing.set_start_method('spawn', force=True)\ndef a(): pass\n"
@@ -132,18 +133,34 @@ def test_the_edited_trainer_asks_for_gloo(tmp_path, lab_python, python, program,
 WITH_A_PASSWORD = DIST + 'dist.init_process_group("nccl", init_method="tcp://bob:S3cretPassw0rd@node1:29500")'
 
 
-def test_a_line_with_a_secret_is_not_offered_for_pasting(tmp_path):
+def test_of_a_line_with_a_secret_only_what_changes_is_offered_for_pasting(tmp_path):
     [step] = scan(tmp_path, {"a.py": WITH_A_PASSWORD}).findings[0].remedies[0].steps
-    assert step.code == ()
+    assert step.code == ('"nccl" if dist.is_nccl_available() else "gloo"',)
 
 
 def test_a_line_with_a_secret_has_no_replacement_in_json(tmp_path):
     assert edits(scan(tmp_path, {"a.py": WITH_A_PASSWORD})) == [("nccl-not-built", 2, None)]
 
 
-def test_the_patch_edits_a_line_with_a_secret(tmp_path):
+def test_under_no_redact_the_patch_edits_a_line_with_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setattr("ddpdoctor.output.hiding._secrets_are_shown", True)
     mend(tmp_path, {"a.py": WITH_A_PASSWORD})
     assert 'else "gloo", init_method="tcp://bob:S3cretPassw0rd@' in (tmp_path / "a.py").read_text()
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("after", [[], ["pass", "KEY = 'S3cretPassw0rd'", "nccl = 2"]])
+def test_a_patch_without_the_secrets_around_its_edits_applies(tmp_path, ending, after):
+    text = ending.join(["a = 1", "TOKEN = 'S3cretPassw0rd'", "nccl = 1", *after])
+    patch, _ = patch_for(scan_with_edits(tmp_path, {"a.py": text}, rules=[any_nccl]).edits, str(tmp_path))
+    assert b"S3cret" not in patch
+    git_apply(tmp_path, patch)
+    assert (tmp_path / "a.py").read_bytes().decode() == text.replace("nccl", "gloo")
+
+
+def test_a_file_that_is_one_line_for_git_is_left_out_for_a_secret_anywhere(tmp_path):
+    scanned = scan_with_edits(tmp_path, {"a.py": "TOKEN = 'S3cretPassw0rd'\r\r\rnccl = 1\r"}, rules=[any_nccl])
+    assert patch_for(scanned.edits, str(tmp_path))[0] == b""
 
 
 def test_an_edit_that_would_not_parse_becomes_advice(tmp_path):
