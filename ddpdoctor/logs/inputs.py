@@ -137,7 +137,7 @@ def _kind_of_document(document: Any) -> Kind:
         return Kind.LOG
     if {"schema_version", "tool"} <= document.keys() and isinstance(document.get("facts"), dict):
         return Kind.DUMP if "ranks" in document["facts"] else Kind.OTHER_REPORT
-    is_the_flight_recorders = "version" in document and document.keys() & {"comm_lib_version", "pg_config", "entries"}
+    is_the_flight_recorders = "version" in document and document.keys() & {"comm_lib_version", "pg_config"}
     return Kind.DUMP if is_the_flight_recorders else Kind.LOG
 
 

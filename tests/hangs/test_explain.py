@@ -168,6 +168,10 @@ def test_a_log_that_holds_a_report_is_read_too(indent):
     assert "ranks" in report.facts
 
 
+def test_a_log_export_with_a_dumps_keys_stays_a_log():
+    assert found(explained(log=json.dumps({"version": "1", "entries": [{"text": NO_NCCL}]})))[0][0] == "nccl-not-built"
+
+
 def test_a_good_log_that_only_has_a_reports_words():
     assert explained(log='{"command": "attach"}\n' + steps(3) + FINISHED).verdict == "ready"
 
