@@ -153,7 +153,7 @@ def test_without_a_compiler_it_changes_nothing_and_works(sources, python_38, lab
     assert run([doctor, "explain", "--json"], stdin=log).codes == ["port-in-use"]
 
     (tmp_path / "project").mkdir()
-    for name, text in {".gitignore": "old_*", "old_a.yml": "backend: nccl", "a.yml": "backend: nccl"}.items():
+    for name, text in {".gitignore": "old_*\n!", "old_a.yml": "backend: nccl", "a.yml": "backend: nccl"}.items():
         (tmp_path / "project" / name).write_text(text)
     scanned = run([doctor, "scan", "--json", "--python", sys.executable], cwd=tmp_path / "project")
     assert [Path(place["file"]).name for place in scanned.report["facts"]["scan"]["places"]] == ["a.yml"]

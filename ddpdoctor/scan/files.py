@@ -183,7 +183,7 @@ def _ignores_in(folder: str, name: str = ".gitignore") -> Iterator[tuple[str, An
 
     valid: list[Any] = []
     for line in text.split("\n"):
-        with contextlib.suppress(ValueError, re.error):  # git passes over a pattern that it can't read.
+        with contextlib.suppress(ValueError, IndexError, re.error):  # git passes over a pattern that it can't read.
             valid += PathSpec.from_lines("gitignore", [line]).patterns
     yield os.path.abspath(folder), [pattern for pattern in valid if pattern.include is not None]
 
