@@ -11,7 +11,7 @@ from ..facts.nccl_config import NcclSettings
 from ..facts.nvml import Gpu, all_joined_by_nvlink
 from ..facts.pcie_paths import PciePaths
 from ..facts.placement import MIB, Placement
-from ..facts.rdma import DEVICE_FILES, HCA_VARIABLE, RDMA_OFF, Port, Rdma, best_ports, hca_choice
+from ..facts.rdma import DEVICE_FILES, HCA_VARIABLE, Port, Rdma, best_ports, hca_choice, settings_against_rdma
 from ..gpu.interconnect import TURN_OFF_ACS
 from ..inside.deep import SLOWEST_STEP
 from .across_nodes import ClusterTrial
@@ -22,17 +22,8 @@ SOCKETS = "NET/Socket"
 P2P_OFF = {"NCCL_P2P_DISABLE": ("1",), "NCCL_P2P_LEVEL": ("LOC", "0")}
 SMALLEST_JUDGED = 64 * MIB
 """Below this, the time is mostly that of starting the all-reduce."""
-# GB/s, as NCCL reckons them: one NVLink by compute capability, and one PCIe lane by generation.
-NVLINK_SPEEDS: dict[tuple[int, ...], float] = {
-    (6, 0): 18,
-    (7, 0): 20,
-    (7, 5): 20,
-    (8, 0): 20,
-    (8, 6): 12,
-    (9, 0): 20.6,
-    (10, 0): 40.1,
-    (10, 3): 40.1,
-}
+# GB/s, as NCCL reckons them: one NVLink from each compute capability on, and one PCIe lane by generation.
+NVLINK_SPEEDS = {(6, 0): 18, (7, 0): 20, (8, 6): 12, (8, 7): 20, (9, 0): 20.6, (10, 0): 40.1}
 LANE_SPEEDS = {3: 0.75, 4: 1.5, 5: 3.0}
 PEERS_THAT_SHARE_THE_LINKS = 3
 """Without a switch, a GPU's links are divided among its peers, so that few ranks get only a part of them."""
@@ -84,9 +75,7 @@ def _causes_within_a_node(facts: Facts, gpus: Sequence[Gpu]) -> Causes:
 
 def _causes_across_nodes(facts: Facts) -> Causes:
     settings, rdma = facts[NcclSettings], facts[Rdma]
-    yield from _settings_at_fault(
-        facts, [name for name, off in RDMA_OFF.items() if settings.value(name).lower() == off.lower()]
-    )
+    yield from _settings_at_fault(facts, settings_against_rdma(settings, rdma.ports))
     if not any(port.is_active for port in hca_choice(settings.value(HCA_VARIABLE), rdma.ports)):
         yield from _settings_at_fault(facts, [HCA_VARIABLE])
     if not rdma.has_device_files:
@@ -98,7 +87,7 @@ def _causes_across_nodes(facts: Facts) -> Causes:
             f"NCCL can't load libibverbs on {numbered('node', lacking)}.",
             Remedy("install rdma-core where the job runs."),
         )
-    if all(port.link_layer not in ("InfiniBand", "Ethernet") for port in best_ports(rdma.ports)):
+    if all(port.needs_a_plug_in for port in best_ports(rdma.ports)):
         yield "The adapter is neither InfiniBand nor RoCE.", Remedy("install its NCCL plug-in: aws-ofi-nccl for EFA.")
 
 
@@ -144,7 +133,8 @@ def _too_slow(timings: Sequence[Timing], expected: float, share: float, links: s
 
 def _nvlink_speed(gpu: Gpu, ranks: int) -> float:
     share = 1 if gpu.fabric == "ready" else min(1, (ranks - 1) / PEERS_THAT_SHARE_THE_LINKS)
-    return (gpu.nvlinks or 0) * share * NVLINK_SPEEDS.get(gpu.capability or (), 0)
+    speeds = [speed for first, speed in NVLINK_SPEEDS.items() if first <= (gpu.capability or ())]
+    return (gpu.nvlinks or 0) * share * speeds[-1] if speeds else 0
 
 
 def _pcie_speed(gpu: Gpu) -> float:

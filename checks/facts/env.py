@@ -15,7 +15,9 @@ from ddpdoctor import (
 
 LAUNCHERS_OWN = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
-SETTINGS = re.compile(r"(?:NCCL|GLOO|TORCH_NCCL|TORCH_DISTRIBUTED)_\w+|USE_LIBUV|PL_TORCH_DISTRIBUTED_BACKEND")
+SETTINGS = re.compile(
+    r"(?:NCCL|GLOO|TORCH_NCCL|TORCH_FR|TORCH_DISTRIBUTED)_\w+|TORCH_DIST_USE_NCCL2|USE_LIBUV|PL_TORCH_DISTRIBUTED_BACKEND"
+)
 SETTINGS_IN_REPORT = EnvVar(SETTINGS.pattern, in_report=True)
 _NCCL_TEXT = """
 ALGO CHECK_MODE COMM_ID CONF_FILE CTA_POLICY CUDA_PATH DEBUG DEBUG_FILE DEBUG_LEVELS DEBUG_SUBSYS DEBUG_TIMESTAMP_FORMAT
@@ -31,6 +33,7 @@ TEXT_SETTINGS = (
     "GLOO_SOCKET_IFNAME",
     "PL_TORCH_DISTRIBUTED_BACKEND",
     "TORCH_DISTRIBUTED_DEBUG",
+    "TORCH_FR_DUMP_TEMP_FILE",
     "TORCH_NCCL_DEBUG_INFO_PIPE_FILE",
     "TORCH_NCCL_DEBUG_INFO_TEMP_FILE",
     "USE_LIBUV",
@@ -58,7 +61,8 @@ RUNTIME_VARIABLES = EnvVar(
 
 
 LOCAL_SETTINGS = EnvVar(
-    r"\w+_IFNAME|(?:TORCH_)?NCCL_(?:IB_HCA|HOSTID|DEBUG|TOPO_DUMP|GRAPH_DUMP|CONF_FILE)\w*", differs_by_node=True
+    r"\w+_IFNAME|(?:TORCH_)?NCCL_(?:IB_HCA|HOSTID|DEBUG|TOPO_DUMP|GRAPH_DUMP|CONF_FILE)\w*|TORCH_FR_DUMP_TEMP_FILE",
+    differs_by_node=True,
 )
 STRAYS = {
     "\r": "a carriage return, as a script with Windows line endings leaves",
@@ -95,7 +99,7 @@ def reportable(name: str, value: str) -> str:
     """
     if not SETTINGS.fullmatch(name) or name in TEXT_SETTINGS or name.endswith("_IFNAME"):
         return value
-    if re.fullmatch(NUMBER_OR_SWITCH, without_strays(value)):
+    if re.fullmatch(NUMBER_OR_SWITCH, without_strays(value)) and not name.endswith("_PSK"):
         return value
     from difflib import get_close_matches
 

@@ -39,6 +39,11 @@ class Port:
         return self.state == "ACTIVE"
 
     @property
+    def needs_a_plug_in(self) -> bool:
+        """Whether it is neither InfiniBand nor RoCE, as EFA is. NCCL's own transport can't use it."""
+        return self.link_layer not in ("InfiniBand", "Ethernet", "")
+
+    @property
     def gigabits(self) -> float:
         """Its rate in Gb/s, or 0 if that is unknown."""
         number = re.match(r"\d+(?:\.\d+)?", self.rate)
@@ -82,9 +87,10 @@ def hca_choice(value: str, ports: Sequence[Port]) -> list[Port]:
     return [port for port in ports if nccl_list_selects(value, port.adapter, port.number)]
 
 
-def rdma_is_turned_off(settings: NcclSettings) -> bool:
-    """Whether a setting keeps NCCL off the RDMA ports."""
-    return any(settings.value(name).lower() == value.lower() for name, value in RDMA_OFF.items())
+def settings_against_rdma(settings: NcclSettings, ports: Sequence[Port]) -> list[str]:
+    """Return the names of the settings that keep NCCL off these ports. EFA's plug-in ignores NCCL_IB_DISABLE."""
+    ignored = "NCCL_IB_DISABLE" if any(port.needs_a_plug_in for port in ports) else None
+    return [name for name, off in RDMA_OFF.items() if name != ignored and settings.value(name).lower() == off.lower()]
 
 
 def best_ports(ports: Sequence[Port]) -> list[Port]:

@@ -10,12 +10,22 @@ from ..facts.nvml import GPU_IS_LOST, RESET_REQUIRED, Gpu, Gpus
 from ..facts.placement import CUDA_START, GPU_COUNT, gpu_topics, gpus_of_the_job, ranks_on
 from ..facts.xids import RECOVERY_CHANGED, Xid, Xids
 from .faulty_gpus import command_for_root, do_without
-from .recovery import MEMORY_XIDS, NVLINK_5_XIDS, XIDS, Action, meaning_of, recovery_action
+from .recovery import (
+    MEMORY_XIDS,
+    NVLINK_5_XIDS,
+    RECOVER_IMEX_DOMAIN,
+    XIDS,
+    Action,
+    Meaning,
+    meaning_of,
+    recovery_action,
+)
 
 RECENT_SECONDS = 3600
 MAX_XIDS_NAMED = 4
 XID_OF = r"NVRM: Xid \((?:PCI:)?(?P<bus>[\da-f]{4,8}:[\da-f]{2}:[\da-f]{2})[^)]{0,30}\):"
 RECOVERY_CHANGES = rf"{XID_OF} (?P<xid>{RECOVERY_CHANGED}),.{{0,80}}?recovery action changed from .{{1,40}}? to 0x"
+HAS_RECOVERED = Signature(rf"{RECOVERY_CHANGES.replace('?P<xid>', '?:')}0|NVRM: loading NVIDIA UNIX", withdraws=True)
 
 
 def _xids_that(*actions: Action) -> str:
@@ -42,12 +52,14 @@ def _fix_gpu_hardware_fault(case: Case) -> Iterator[Remedy]:
     if action is Action.POWER_CYCLE or "lost" in case.details:
         advice = "power-cycle the machine. If it happens again, check the card's power cables, riser and cooling."
     elif action is Action.REPLACE:
-        advice = "have the card replaced: it has no spare memory rows left."
+        advice = (
+            "stop what runs on the GPU and reset it. Then have the card replaced: it has no spare memory rows left."
+        )
     elif action is Action.REBOOT:
         advice = "reboot the machine: the driver says that a reset of the GPU is not enough."
     else:
         advice = "stop what runs on the GPU and reset it, or reboot. If it happens again, have the card replaced."
-    is_a_reset = action.level <= Action.RESET.level and "lost" not in case.details
+    is_a_reset = action not in (Action.REBOOT, Action.POWER_CYCLE) and "lost" not in case.details
     commands = command_for_root(case, "nvidia-smi --gpu-reset -i {}") if is_a_reset else ()
     yield Remedy(f"{advice} {xid}".rstrip(), commands=commands)
     yield from do_without(case)
@@ -86,10 +98,10 @@ GPU_HARDWARE_FAULT = Problem(
             "NVRM: Xid (PCI:0000:04:00): 149, NETIR_LINK_EVT Fatal XC0 i0 Link 00",
         ),
         Signature(
-            rf"{RECOVERY_CHANGES}(?P<recovery>[1-9])",
+            rf"{RECOVERY_CHANGES}(?!{RECOVER_IMEX_DOMAIN})(?P<recovery>[1-9])",
             "NVRM: Xid (PCI:0000:2a:00): 154, GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)",
         ),
-        Signature(rf"{RECOVERY_CHANGES.replace('?P<xid>', '?:')}0|NVRM: loading NVIDIA UNIX", withdraws=True),
+        HAS_RECOVERED,
     ],
     remedies=_fix_gpu_hardware_fault,
     # It has no stage, since a trial that passes doesn't clear a GPU whose faults come and go.
@@ -111,6 +123,21 @@ PAST_XID = Problem(
     title="The driver has logged errors that need no action",
     why="A GPU that was reset since, or whose error NVIDIA says to ignore, is fit for use.",
     remedies=[Remedy("if they keep coming, have the card checked.", commands=("sudo dmesg -T | grep Xid",))],
+)
+UNKNOWN_XID = Problem(
+    code="unknown-xid",
+    title="The driver has logged an error on a GPU",
+    why="The doctor doesn't know whether this Xid is the fault of the program, the driver or the card.",
+    signatures=[
+        Signature(
+            rf"{XID_OF} (?P<xid>\d{{1,4}}),",
+            "NVRM: Xid (PCI:0000:3b:00): 167, pid=0",
+            when=lambda seen: int(seen["xid"]) not in (*XIDS, RECOVERY_CHANGED),
+        ),
+        HAS_RECOVERED,
+    ],
+    remedies=[Remedy("look up its number at https://docs.nvidia.com/deploy/xid-errors for NVIDIA's action.")],
+    tier=Tier.SYMPTOM,
 )
 
 
@@ -179,17 +206,21 @@ def _is_over(xid: Xid, gpu: Gpu) -> bool:
     return gpu.recovery_action == 0 or counters_were_cleared or is_back_on_the_bus
 
 
+def _meaning(xid: Xid) -> Meaning | None:
+    return meaning_of(xid.number, xid.is_nonfatal, xid.recovery_action)
+
+
 def _action_for(xid: Xid) -> Action:
-    meaning = meaning_of(xid.number, xid.is_nonfatal, xid.recovery_action)
+    meaning = _meaning(xid)
     return meaning.action if meaning else Action.NONE
 
 
 def _describe(xid: Xid, gpu: Gpu, is_over: bool = False) -> str:
-    meaning = meaning_of(xid.number, xid.is_nonfatal, xid.recovery_action)
+    meaning = _meaning(xid)
     where = gpu.label if gpu.bus_id else f"The GPU at {xid.bus_id}"
     when = f"{duration(xid.seconds_ago)} ago" + (f", the last of {xid.times}" if xid.times > 1 else "")
     if meaning is None:
-        return f"{where} had Xid {xid.number} {when}. The doctor doesn't know that one."
+        return f"{where} had Xid {xid.number} {when}."
     outcome = "It has recovered since" if is_over else f"NVIDIA's action is {meaning.action.value}"
     return f"{where} had Xid {xid.number} {when}: {meaning.text}. {outcome}."
 
@@ -218,9 +249,17 @@ def no_xid_is_pending(facts: Facts) -> Iterator[Finding]:
             sentences.append("If it was reset since, this is over: this driver keeps no record of that.")
         yield _fault(facts, sentences, gpus, [_action_for(xid) for xid, _ in pending], stops_the_job=False)
     recent = [(xid, gpu) for xid, gpu in known if xid.seconds_ago < RECENT_SECONDS and (xid, gpu) not in pending]
-    of_programs = [(xid, gpu) for xid, gpu in recent if _action_for(xid) is Action.MEND_THE_PROGRAM]
-    if of_programs:
-        yield GPU_PROGRAM_FAULT.info(*(_describe(xid, gpu) for xid, gpu in of_programs[:MAX_XIDS_NAMED]))
-    others = [each for each in recent if each not in of_programs][:MAX_XIDS_NAMED]
-    if others:
-        yield PAST_XID.info(*(_describe(xid, gpu, _action_for(xid).is_about_the_hardware) for xid, gpu in others))
+    notes: dict[Problem, list[str]] = {}
+    for xid, gpu in recent:
+        if problem := _note_on(xid):
+            notes.setdefault(problem, []).append(_describe(xid, gpu, _action_for(xid).is_about_the_hardware))
+    for problem, sentences in notes.items():
+        yield problem.info(*sentences[:MAX_XIDS_NAMED])
+
+
+def _note_on(xid: Xid) -> Problem | None:
+    """Return the note that an Xid gets if it calls for no repair now. The check `gpus.imex` reports IMEX."""
+    meaning = _meaning(xid)
+    if meaning is None:
+        return None if xid.was_reset else UNKNOWN_XID
+    return {Action.MEND_THE_PROGRAM: GPU_PROGRAM_FAULT, Action.RECOVER_IMEX: None}.get(meaning.action, PAST_XID)

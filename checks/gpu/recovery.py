@@ -14,6 +14,7 @@ class Action(enum.Enum):
 
     NONE = "none"
     MEND_THE_PROGRAM = "to start the program again"
+    RECOVER_IMEX = "to recover the IMEX domain"
     RESET_WHEN_CONVENIENT = "a reset when that is convenient"
     RESET = "a reset"
     REBOOT = "a reboot"
@@ -45,11 +46,18 @@ class Meaning(NamedTuple):
 NVLINK_5_XIDS = range(144, 151)
 """Their lines say Fatal or Nonfatal."""
 MEMORY_XIDS = (48, 94, 95)
+RECOVER_IMEX_DOMAIN = 5
 XIDS = {
+    **dict.fromkeys((11, 25, 32, 69, 80), Meaning("the GPU was sent invalid work", Action.MEND_THE_PROGRAM)),
+    **dict.fromkeys(
+        (37, 38, 44, 66, 67, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161),
+        Meaning("an error that doesn't stop the GPU", Action.NONE),
+    ),
     13: Meaning("a graphics exception", Action.MEND_THE_PROGRAM),
     31: Meaning("a memory page fault", Action.MEND_THE_PROGRAM),
     43: Meaning("the GPU stopped a program's work", Action.MEND_THE_PROGRAM),
     45: Meaning("clean-up after another error, or a kill", Action.NONE),
+    46: Meaning("the GPU stopped processing", Action.RESET),
     48: Meaning("a double-bit ECC error", Action.RESET),
     62: Meaning("a microcontroller halted", Action.RESET),
     63: Meaning("a memory row is to be remapped", Action.NONE),
@@ -60,19 +68,24 @@ XIDS = {
     94: Meaning("a contained memory error", Action.RESET_WHEN_CONVENIENT),
     95: Meaning("an uncontained memory error", Action.RESET),
     109: Meaning("a context switch timed out", Action.RESET),
+    110: Meaning("a security fault", Action.RESET),
     119: Meaning("the GPU's firmware did not answer", Action.RESET),
     120: Meaning("an error in the GPU's firmware", Action.RESET),
     136: Meaning("link training failed", Action.RESET),
     140: Meaning("an unrecovered ECC error", Action.RESET),
     143: Meaning("the GPU failed to start", Action.RESET),
     **dict.fromkeys(NVLINK_5_XIDS, Meaning("a fatal NVLink error", Action.RESET)),
+    155: Meaning("an NVLink error that software caused", Action.RESET),
+    156: Meaning("a part of the GPU was retired", Action.RESET),
+    158: Meaning("a fatal timeout", Action.RESET),
 }
-# By NVML's numbers. With 4 and 5 the GPU goes on working, with less of its memory or without its peers on other nodes.
+# By NVML's numbers. With 4 the GPU goes on working, with less of its memory.
 RECOVERY_ACTIONS = {
     0: Action.NONE,
     1: Action.RESET,
     2: Action.REBOOT,
     3: Action.RESET,
+    RECOVER_IMEX_DOMAIN: Action.RECOVER_IMEX,
     6: Action.REBOOT,
     7: Action.REBOOT,
 }

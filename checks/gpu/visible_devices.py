@@ -21,6 +21,7 @@ from ..facts.placement import (
     why_off_limits,
 )
 from ..facts.torch_devices import Devices
+from ..remedies.device_id import INIT_WITH_DEVICE_ID, device_id_steps
 from ..remedies.install import is_for_other_gpus
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
@@ -183,7 +184,8 @@ def _fix_duplicate_gpu(case: Case) -> Iterator[Remedy]:
         yield Remedy("use whole GPUs: NCCL doesn't work between MIG instances.")
         return
     call = 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
-    yield Remedy("give each rank its own GPU.", steps=(Step("Before the first collective:", code=(call,)),))
+    steps = (Step("Before init_process_group:", code=(call,)), *device_id_steps(case))
+    yield Remedy("give each rank its own GPU.", steps=steps)
     yield Remedy("start no more ranks on a node than it has visible GPUs.")
 
 
@@ -193,6 +195,7 @@ NO_GPU_VISIBLE = Problem(
     why="NCCL, and any code that names a CUDA device, needs one.",
     signatures=[
         "ProcessGroupNCCL is only supported with GPUs, no GPUs found",
+        "nccl2 requires at least one CUDA device",
         Signature(r"No (?:CUDA|HIP) GPUs are available", "No CUDA GPUs are available"),
         "Found no NVIDIA driver on your system",
         "no CUDA-capable device is detected",
@@ -236,8 +239,26 @@ DUPLICATE_GPU = Problem(
     remedies=_fix_duplicate_gpu,
     stage="process-group",
 )
-
-
+GROUP_ON_ANOTHER_GPU = Problem(
+    code="group-on-another-gpu",
+    title="A collective's tensor is not on the GPU of its process group",
+    why="From torch 2.15 an NCCL group works on one GPU. Without device_id, that is the GPU that LOCAL_RANK numbers, "
+    "or else the rank, whatever set_device chose.",
+    signatures=[
+        Signature(
+            r"Expected tensor on cuda:\d+ but found tensor on cuda"
+            r"|ProcessGroupNCCL is bound to device cuda:\d+ but an operation was issued on cuda",
+            "Expected tensor on cuda:1 but found tensor on cuda:3",
+        )
+    ],
+    remedies=[
+        Remedy(
+            "give the process group the GPU that this rank uses.",
+            steps=(Step("After torch.cuda.set_device:", code=(INIT_WITH_DEVICE_ID,)),),
+        ),
+        Remedy("if a rank uses several GPUs, move the tensor to the group's GPU before the collective."),
+    ],
+)
 VISIBLE_DEVICES_MISTAKE = Problem(
     code="visible-devices-mistake",
     title=f"{VARIABLE} doesn't select what it seems to",

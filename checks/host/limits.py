@@ -22,7 +22,7 @@ from ..facts.host import Host
 from ..facts.limits import Limits
 from ..facts.nccl_config import NcclSettings
 from ..facts.placement import Placement
-from ..facts.rdma import rdma_is_turned_off
+from ..facts.rdma import Rdma, settings_against_rdma
 
 MIB = 1024**2
 GIB = 1024**3
@@ -260,7 +260,8 @@ def locked_memory_suffices(facts: Facts) -> Iterator[Finding]:
     """A job that uses RDMA between nodes may lock enough memory."""
     limits, placement = facts[Limits], facts.get(Placement)
     uses_nccl = placement.uses("nccl") if placement else facts.job.uses("nccl")
-    uses_rdma = limits.has_rdma and uses_nccl and facts.job.nnodes > 1 and not rdma_is_turned_off(facts[NcclSettings])
+    is_turned_off = settings_against_rdma(facts[NcclSettings], (facts.get(Rdma) or Rdma()).ports)
+    uses_rdma = limits.has_rdma and uses_nccl and facts.job.nnodes > 1 and not is_turned_off
     if uses_rdma and limits.locked_memory is not None and limits.locked_memory < LOCKED_MEMORY_FOR_RDMA:
         summary = f"This machine has RDMA devices, and `ulimit -l` allows {size(limits.locked_memory)}."
         yield MEMLOCK_LIMIT.warning(summary).about("locked memory")

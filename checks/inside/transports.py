@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 CHANNEL = r"NCCL INFO (?:Channel|Ring) \d.* via (P2P|SHM|direct shared memory|NET/[\w -]*\w)(\S*)"
 NVLS_CHANNELS = r"NCCL INFO .* [1-9]\d* nvls channels"
+NETWORK = r"NCCL INFO Using network (\S.{0,60})"
 NO_VERBS_LIBRARY = "Failed to open libibverbs"
 
 
@@ -32,4 +33,7 @@ def tell_transports(tell: Callable[..., None], device: Any) -> None:
     ctypes.CDLL(None).fflush(None)
     with contextlib.suppress(OSError), open("/proc/self/fd/1", errors="replace") as output:
         log = output.read()
-        tell(transports=transports_in_log(log), lacks_libibverbs=NO_VERBS_LIBRARY in log)
+        network = re.search(NETWORK, log)
+        tell(
+            network=network and network[1], transports=transports_in_log(log), lacks_libibverbs=NO_VERBS_LIBRARY in log
+        )

@@ -16,7 +16,7 @@ from ddpdoctor import (
 )
 
 from ..facts.nccl_config import NcclSettings
-from ..facts.rdma import DEVICE_FILES, HCA_VARIABLE, RDMA_OFF, Rdma, best_ports, hca_choice, rdma_is_turned_off
+from ..facts.rdma import DEVICE_FILES, HCA_VARIABLE, RDMA_OFF, Rdma, best_ports, hca_choice, settings_against_rdma
 
 WITHOUT_INFINIBAND = Remedy(
     "use TCP instead, which is much slower between nodes.",
@@ -110,7 +110,7 @@ IB_PORT_DOWN = Problem(
 def rdma_ports_are_usable(facts: Facts) -> Iterator[Finding]:
     """NCCL_IB_HCA matches an adapter, and the ports that a job on several nodes would use are active."""
     rdma, settings = facts[Rdma], facts[NcclSettings]
-    if rdma_is_turned_off(settings):
+    if settings_against_rdma(settings, rdma.ports):
         return
     setting, value = settings.settings.get(HCA_VARIABLE), settings.value(HCA_VARIABLE)
     chosen, crosses_nodes = hca_choice(value, rdma.ports), facts.job.nnodes > 1

@@ -80,7 +80,7 @@ NCCL_ON_WSL = Problem(
     why="NCCL before 2.10 doesn't work in WSL 2, and later ones can fail there to allocate memory.",
     signatures=[
         Signature(
-            r"include/alloc\.h:\d+ NCCL WARN Cuda failure (?P<in_cumem>999)? 'unknown error'",
+            r"include/alloc\.h:\d+ (?:\(\w+\))? NCCL WARN Cuda failure (?P<in_cumem>999)? 'unknown error'",
             "include/alloc.h:112 NCCL WARN Cuda failure 999 'unknown error'",
             tier=Tier.SYMPTOM,
         )

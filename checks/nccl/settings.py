@@ -13,10 +13,12 @@ from ddpdoctor import (
     Interpreter,
     Problem,
     Remedy,
+    Signature,
     check,
     release,
 )
 
+from ..facts.env import Variables
 from ..facts.nccl_config import NcclSettings, Setting
 from ..network.socket_ifname import nccl_interface_findings
 from .known_names import NCCL_NAMES, OLD_TORCH_NAMES, OTHERS_NAMES, TORCH_NAMES
@@ -25,6 +27,15 @@ FIRST_TORCH_WITH_NEW_NAMES = (2, 2)
 MIN_LIKENESS_OF_A_TYPO = 0.88
 USE_THE_ARGUMENT = "the timeout is an argument of init_process_group"
 INVENTED = dict.fromkeys(("NCCL_TIMEOUT", "NCCL_SOCKET_TIMEOUT", "TORCH_NCCL_TIMEOUT"), USE_THE_ARGUMENT)
+# The default NCCL backend of these releases has neither a heartbeat monitor nor the old backend's checks.
+TORCHES_WITH_A_BARE_NCCL2 = ((2, 15), (2, 16))
+OF_THE_OLD_BACKEND = {
+    "TORCH_NCCL_NAN_CHECK": "; TORCH_DIST_NAN_CHECK=1 takes its place",
+    "TORCH_NCCL_DESYNC_DEBUG": "",
+    "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "",
+    "TORCH_NCCL_ENABLE_MONITORING": "",
+    "TORCH_NCCL_DEBUG_INFO_PIPE_FILE": "",
+}
 SWITCH_WORDS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 
 
@@ -52,6 +63,20 @@ NCCL_SETTING_RENAMED = Problem(
     title="An NCCL setting has a newer name",
     why="torch 2.2 put TORCH_ before the settings that it reads itself. The old names still work, with a warning.",
     remedies=fix_nccl_settings,
+)
+NCCL_NET_UNAVAILABLE = Problem(
+    code="nccl-net-unavailable",
+    title="NCCL can't use the network that it was told to",
+    why="With NCCL_NET set, NCCL tries no other network if the adapter or the plug-in of that name is missing.",
+    signatures=[
+        "Failed to initialize any NET plugin",
+        Signature(r"Error: network [\w-]{1,30} not found\.", "Error: network IB not found."),
+    ],
+    remedies=[
+        Remedy("leave the choice to NCCL. See that nccl.conf doesn't set it.", change=Change(env={"NCCL_NET": None})),
+        Remedy("if the job needs that network, install its plug-in or driver where the job runs."),
+    ],
+    stage="process-group",
 )
 
 
@@ -91,12 +116,26 @@ def _judge_setting(name: str, setting: Setting, torch: tuple[int, ...]) -> BadSe
     return BadSetting(name, "is unknown to NCCL up to 2.32, though a plug-in or a later release may read it", {}, False)
 
 
+def _settings_of_the_old_backend(facts: Facts, torch: tuple[int, ...]) -> list[BadSetting]:
+    """Return the settings that are on, and that the NCCL backend of this torch doesn't read."""
+    variables = facts[Variables].values
+    keeps_the_old = torch[:2] == (2, 15) and variables.get("TORCH_DIST_USE_NCCL2") == "0"
+    if torch[:2] not in TORCHES_WITH_A_BARE_NCCL2 or keeps_the_old:
+        return []
+    return [
+        BadSetting(name, f"is read only by torch's NCCL backend from before 2.15{instead}", is_certain=False)
+        for name, instead in OF_THE_OLD_BACKEND.items()
+        if variables.get(name, "0") != "0"
+    ]
+
+
 @check("nccl.names")
 def settings_are_read(facts: Facts) -> Iterator[Finding]:
     """Every NCCL setting has a name and a form that NCCL or torch reads."""
     nccl, torch = facts[NcclSettings], release(facts[Interpreter].packages.get("torch", "")) or ()
     settings = nccl.settings
     found = [bad for name, setting in settings.items() for bad in [_judge_setting(name, setting, torch)] if bad]
+    found += _settings_of_the_old_backend(facts, torch)
     # Scripts that serve several releases set both names.
     bad_settings = [
         each for each in found if not each.correction or any(_is_new(each, name, nccl) for name in each.correction)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ddpdoctor import Facts, Finding, Problem, check
+from ddpdoctor import Facts, Finding, Problem, Trial, check
 
 from ..facts.env import Variables
 from ..facts.nccl_config import NcclSettings, Setting
 from ..facts.placement import Placement, gpus_of_the_job
-from ..facts.rdma import Rdma
+from ..facts.rdma import Rdma, settings_against_rdma
 from .settings import fix_nccl_settings
 
 NCCL_SLOW_SETTING = Problem(
@@ -19,6 +19,15 @@ NCCL_SLOW_SETTING = Problem(
     remedies=fix_nccl_settings,
     explains=["nccl-slow-transport"],
 )
+
+
+def _settings_that_force_tcp(facts: Facts) -> list[str]:
+    """Return those that keep a job on several nodes off an active RDMA port, unless the trial shows that they don't."""
+    active = [port for port in facts[Rdma].ports if port.is_active]
+    names = settings_against_rdma(facts[NcclSettings], active) if active and facts.job.nnodes > 1 else []
+    trial = facts.get(Trial) if names else None
+    has_a_faster_network = trial and any(rank.notes.get("network") not in (None, "Socket") for rank in trial.ranks)
+    return [] if has_a_faster_network else names
 
 
 def _costs(facts: Facts, settings: dict[str, Setting]) -> Iterator[tuple[str, str]]:
@@ -34,10 +43,8 @@ def _costs(facts: Facts, settings: dict[str, Setting]) -> Iterator[tuple[str, st
         yield "NCCL_NVLS_ENABLE", "keeps the NVSwitches from doing the sums"
     if several and not has_nvlink and value("NCCL_SHM_DISABLE") == "1":
         yield "NCCL_SHM_DISABLE", "sends data between GPUs without P2P through the network stack"
-    if facts.job.nnodes > 1 and any(port.is_active for port in facts[Rdma].ports):
-        for name, off in (("NCCL_IB_DISABLE", "1"), ("NCCL_NET", "SOCKET")):
-            if value(name) == off:
-                yield name, "makes NCCL use TCP, though an RDMA port is active"
+    for name in _settings_that_force_tcp(facts):
+        yield name, "makes NCCL use TCP, though an RDMA port is active"
     subsystems = set((value("NCCL_DEBUG_SUBSYS") or "").split(","))
     if value("NCCL_DEBUG") in ("INFO", "TRACE") and subsystems & {"ALL", "COLL"}:
         yield "NCCL_DEBUG_SUBSYS", "logs every collective"

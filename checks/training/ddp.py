@@ -6,6 +6,7 @@ from typing import Iterator
 
 from ddpdoctor import Case, Change, Problem, Remedy, Signature, Step, Tier
 
+from ..remedies.device_id import device_id_steps
 from ..remedies.frameworks import setting_step
 
 
@@ -43,6 +44,15 @@ def _fix_process_group_not_initialized(case: Case) -> Iterator[Remedy]:
     yield Remedy("to run in several, start them with a launcher, and call init_process_group before this line.")
 
 
+def _fix_first_collective_failed(case: Case) -> Iterator[Remedy]:
+    """Advise testing the exchange, and giving each rank its GPU."""
+    yield Remedy("test the exchange without your model, on that machine.", commands=("ddpdoctor",))
+    yield Remedy(
+        "call torch.cuda.set_device(local_rank) first, and see that no rank is held up on its way to DDP.",
+        steps=device_id_steps(case),
+    )
+
+
 DDP_UNUSED_PARAMETERS = Problem(
     code="ddp-unused-parameters",
     title="Some parameters got no gradient",
@@ -65,7 +75,15 @@ CPU_TENSOR_ON_NCCL = Problem(
     code="cpu-tensor-on-nccl",
     title="A collective was given a tensor that NCCL can't take",
     why="NCCL works on dense tensors on a GPU, and on no others.",
-    signatures=["No backend type associated with device type cpu", "Tensors must be CUDA and dense"],
+    signatures=[
+        "No backend type associated with device type cpu",
+        "Tensors must be CUDA and dense",
+        Signature(
+            r"Expected tensor on cuda:\d+ but found tensor on cpu|ProcessGroupNCCL requires CUDA tensors"
+            r"|output tensor on CUDA but found tensor on cpu",
+            "Expected tensor on cuda:0 but found tensor on cpu",
+        ),
+    ],
     remedies=[
         Remedy("move the tensor, or the model, to this rank's GPU before the call."),
         Remedy(
@@ -99,10 +117,7 @@ FIRST_COLLECTIVE_FAILED = Problem(
             tier=Tier.SYMPTOM,
         )
     ],
-    remedies=[
-        Remedy("test the exchange without your model, on that machine.", commands=("ddpdoctor",)),
-        Remedy("call torch.cuda.set_device(local_rank) first, and see that no rank is held up on its way to DDP."),
-    ],
+    remedies=_fix_first_collective_failed,
     explains=["collective-timeout"],
 )
 MODELS_DIFFER = Problem(

@@ -6,6 +6,8 @@ from typing import Iterator
 
 from ddpdoctor import Case, Problem, Remedy, Signature, Step, Tier
 
+from ..remedies.device_id import device_id_steps
+
 PARALLEL_SIZE = (
     r"parallel|world.?size|(?:number of |num.?|n_)(?:gpus|processes|devices|ranks|replicas)|[tpdces]p.?(?:size|degree)"
     r"|gpu count|device count"
@@ -21,7 +23,7 @@ def _fix_model_on_wrong_device(case: Case) -> Iterator[Remedy]:
     if "two_gpus" in case.details:
         code = ("torch.cuda.set_device(local_rank)", "model = DistributedDataParallel(model.cuda(), [local_rank])")
         summary = 'keep each rank on its own GPU. Look for "cuda:0", device_map="auto", and an unmapped torch.load.'
-        yield Remedy(summary, steps=(Step("Before anything else uses a GPU:", code=code),))
+        yield Remedy(summary, steps=(Step("Before anything else uses a GPU:", code=code), *device_id_steps(case)))
     else:
         yield Remedy("move the model, the batch, and any tensor that forward() makes to this rank's device.")
         yield Remedy(

@@ -6,8 +6,10 @@ from typing import Iterator
 
 from ddpdoctor import Case, Change, Problem, Remedy, Signature, Step, Tier
 
+from ..nccl.libfabric import PEER_IS_GONE, TRANSFER_FAILED
+from ..remedies.device_id import FIRST_TORCH_WITH_NCCL2
 from ..remedies.frameworks import setting_step
-from .no_cause import read_every_ranks_output
+from .no_cause import make_the_library_say_more, read_every_ranks_output
 
 MAX_STARTUP_COLLECTIVES = 3
 
@@ -16,6 +18,7 @@ def _fix_collective_timeout(case: Case) -> Iterator[Remedy]:
     """Suspect the network if the timeout came at start-up, and the code if it came later.
 
     Details: `sequence`, NCCL's SeqNum of the collective. Gloo's message has none. `absent`, the ranks that stayed away.
+    `nccl2`, if the message is one of the NCCL backend that torch has from 2.15.
     """
     sequence, absent = int(case.details.get("sequence", 0)), case.details.get("absent")
     if absent:
@@ -31,10 +34,19 @@ def _fix_collective_timeout(case: Case) -> Iterator[Remedy]:
         where_to_look = f"{sequence - 1} collectives got through first, so the network works. {where_to_look}"
     yield Remedy("make every rank call the same collectives in the same order.", steps=(Step(where_to_look),))
     if case.job.backend != "gloo" and not absent:
-        yield Remedy(
-            "on torch 2.4 or newer, record which rank stayed behind.",
-            change=Change(env={"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000", "TORCH_NCCL_DUMP_ON_TIMEOUT": "1"}),
+        yield _use_the_flight_recorder(case)
+
+
+def _use_the_flight_recorder(case: Case) -> Remedy:
+    if "nccl2" in case.details or (case.release("torch") or ()) >= FIRST_TORCH_WITH_NCCL2:
+        return Remedy(
+            "see which rank stayed behind in the dumps that torch wrote at the timeout. Gather those of all nodes.",
+            steps=(Step("", code=("ddpdoctor explain ~/.cache/torch/comm_lib_trace_rank_*",)),),
         )
+    return Remedy(
+        "on torch 2.4 or newer, record which rank stayed behind.",
+        change=Change(env={"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000", "TORCH_NCCL_DUMP_ON_TIMEOUT": "1"}),
+    )
 
 
 def _fix_slow_rank_timeout(case: Case) -> Iterator[Remedy]:
@@ -53,6 +65,12 @@ def _fix_peer_died(case: Case) -> Iterator[Remedy]:
         yield Remedy("if no rank left an error, see whether the kernel killed one for memory.", commands=("dmesg -T",))
 
 
+def _fix_nccl_async_error(case: Case) -> Iterator[Remedy]:
+    """Advise having NCCL say more, and reading the other ranks' output. Details: `nccl`."""
+    yield from make_the_library_say_more(case)
+    yield from read_every_ranks_output(case)
+
+
 COLLECTIVE_TIMEOUT = Problem(
     code="collective-timeout",
     title="A collective timed out",
@@ -61,6 +79,11 @@ COLLECTIVE_TIMEOUT = Problem(
         Signature(
             r"caught collective operation timeout(?:: Work[NX]CCL\(SeqNum=(?P<sequence>\d{1,12}))?",
             "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=808, OpType=ALLREDUCE",
+        ),
+        Signature(
+            r"(?P<nccl2>\[TC\].{0,100}? Operation timed out after|Aborting process on rank \d+ due to timeout"
+            r"|Error: NCCL operation timed out|timeout: NCCL operation timed out|Work timed out during finalize)",
+            "[TC][rank=0][name=0] Operation timed out after 600012 ms",
         ),
         Signature(
             r"Timed out waiting \d+ms for (?:recv|send) operation to complete",
@@ -83,12 +106,16 @@ LOST_THE_STORE = r"Connection reset|Broken pipe|failed to recv|Connection closed
 SLOW_RANK_TIMEOUT = Problem(
     code="slow-rank-timeout",
     title="The other ranks gave up waiting for rank 0",
-    why="They wait at their first collective while rank 0 prepares something alone. The network is not at fault.",
+    why="They wait to start NCCL while rank 0 prepares something alone. The network is not at fault.",
     signatures=[
         Signature(
             rf"{SETTING_UP_NCCL}(?!.{{0,300}}?(?:{LOST_THE_STORE}))",
             "[1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value store",
-        )
+        ),
+        Signature(
+            r"wait timeout after \d+ms, keys: .{0,120}?/nccl_storekey_\d+(?![\d_])",
+            "wait timeout after 600000ms, keys: /default_pg/0//cuda//0/nccl_storekey_0",
+        ),
     ],
     remedies=_fix_slow_rank_timeout,
     tier=Tier.SYMPTOM,
@@ -110,7 +137,24 @@ PEER_DIED = Problem(
             r"|Call to (?:recv|send) .{0,80}?failed : (?:Broken pipe|Connection reset)",
             "Failed to recv, got 0 bytes. Connection was likely closed.",
         ),
+        Signature(
+            rf"{TRANSFER_FAILED}.{{0,120}}?(?:{PEER_IS_GONE})",
+            "NET/OFI Request 0x7f00 completed with error. Error: 13 (Unresponsive remote (was previously responsive))",
+        ),
     ],
     remedies=_fix_peer_died,
+    tier=Tier.ECHO,
+)
+NCCL_ASYNC_ERROR = Problem(
+    code="nccl-async-error",
+    title="A collective failed, and torch ended the rank",
+    why="NCCL's error names no cause. It may be a link, a GPU, or another rank that failed first.",
+    signatures=[
+        Signature(
+            r"(?P<nccl>Aborting process on rank \d+ due to error)(?!.{0,80}?remote process exited)",
+            "Aborting process on rank 0 due to error - nccl hit async error: unhandled system error",
+        )
+    ],
+    remedies=_fix_nccl_async_error,
     tier=Tier.ECHO,
 )

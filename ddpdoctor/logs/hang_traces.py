@@ -18,6 +18,8 @@ MAX_RECORDS = 20_000
 DUMP_CUES = ("most recent call first", "(idle)", "(active", '"MainThread"')
 NAMES_THE_GROUP = r"(?:\[PG (?:ID )?\d+ (?:PG GUID (?P<group>\w{1,64})[^\]]{0,80}? ?)?|\[)Rank (?P<rank>\d{1,9})\]"
 TIMED_OUT = r"collective operation timeout: Work[NX]CCL\(SeqNum=(\d{1,12}), OpType=(\w{1,40})(?:, NumelIn=(\d{1,18}))?"
+# From torch 2.15. The line names no collective.
+NCCL2_TIMED_OUT = r"\[TC\]\[rank=(?P<rank>\d{1,9})\]\[name=(?P<group>\w{1,64})\] Operation timed out after"
 COUNTS = r"(?i)last enqueued (?:NCCL )?work: (-?\d{1,12}), last completed (?:NCCL )?work: (-?\d{1,12})"
 GLOO_TIMEOUT = r"Timed out waiting \d+ms for (?:recv|send) operation"
 GLOO_LOST_A_PEER = r"Connection (?:closed|reset) by peer|Application timeout caused pair closure"
@@ -32,7 +34,7 @@ class WatchdogRecord(NamedTuple):
     enqueued: int | None = None
     completed: int | None = None
     timed_out: tuple[int, str, int | None] | None = None
-    """The number, the kind and the size of the first collective that timed out."""
+    """The number, the kind and the size of the first collective that timed out, as far as it says."""
     group_rank: int | None = None
 
 
@@ -72,6 +74,9 @@ class HangTraces:
             for line in lines:
                 if len(self.watchdog) < MAX_RECORDS and ("SeqNum=" in line.text or "ast enqueued" in line.text):
                     self._read_watchdog(line)
+        if "[TC]" in text:
+            for line in lines:
+                self._read_nccl2_timeout(line)
         for exception in exceptions:
             self._read_wait(exception)
         if "MEMBER: " in text:
@@ -99,6 +104,13 @@ class HangTraces:
         for line in lines:
             if line.is_own and len(self._stacks.dumps) < MAX_RECORDS:
                 self._stacks.feed(line.text, line.rank, line.number)
+
+    def _read_nccl2_timeout(self, line: Line) -> None:
+        found = re.search(NCCL2_TIMED_OUT, line.raw[:600])
+        if found and len(self.watchdog) < MAX_RECORDS:
+            rank = int(found["rank"])  # In the first group, a rank's number is the global one.
+            who = RankId(RankKind.GLOBAL, rank) if found["group"] == "0" else line.rank or RankId(RankKind.GROUP, rank)
+            self.watchdog.setdefault(who, WatchdogRecord(timed_out=(0, "", None)))
 
     def _read_watchdog(self, line: Line) -> None:
         named = re.search(NAMES_THE_GROUP, line.raw[:600])

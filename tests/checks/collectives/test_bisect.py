@@ -152,6 +152,7 @@ class TestOnRealRanks:
 
     def test_a_trial_leaves_the_jobs_pipe_and_addresses_alone(self, tmp_path):
         jobs = {"TORCH_NCCL_DEBUG_INFO_PIPE_FILE": "/run/job", "NCCL_COMM_ID": "127.0.0.1:9", "NCCL_RAS_ENABLE": "1"}
+        jobs["TORCH_FR_DUMP_ON_TIMEOUT"] = "1"
         faults = [{"does": "raise", "says": name, "if": {name: value}} for name, value in jobs.items()]
         run = examine(*QUIET, env={**pretend_machine(tmp_path, "geforce", "count 2", faults=faults), **jobs})
         assert [trial["passed"] for trial in run.report["trials"]] == [True]

@@ -59,6 +59,16 @@ CASES = {
         nccl_uses_rdma, cluster(SOCKETS, rdma=Rdma(PORTS, False), notes={"lacks_libibverbs": True})
     ),
     "sockets, by a variable": slow_transport(nccl_uses_rdma, cluster(SOCKETS, env={"NCCL_IB_DISABLE": "1"})),
+    "sockets on EFA, where the variable is not the cause": slow_transport(
+        nccl_uses_rdma,
+        cluster(SOCKETS, rdma=Rdma((Port("rdmap0s6", 1, "ACTIVE", "Unspecified"),)), env={"NCCL_IB_DISABLE": "1"}),
+    ),
+    "a board of a later GPU at PCIe's pace": Fires(
+        bandwidth_fits_the_links,
+        machine(at(22), gpus=cards(8, capability=(10, 7), nvlinks=18, fabric="ready")),
+        "low-bandwidth",
+        "warning",
+    ),
     "a sound board": Quiet(bandwidth_fits_the_links, machine(at(250), gpus=H100)),
     "a board at PCIe's pace": Fires(bandwidth_fits_the_links, machine(at(22), gpus=H100), "low-bandwidth", "warning"),
     "too small to judge": Quiet(bandwidth_fits_the_links, machine(at(15, size=MIB), gpus=H100)),

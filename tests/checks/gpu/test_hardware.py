@@ -48,6 +48,12 @@ CASES = {
     "off the bus, in a log": Cause(xid(FELL_OFF), "gpu-hardware-fault"),
     "a recovery, in a log": Cause(xid(NEEDS_A_RESET), "gpu-hardware-fault"),
     "a program's Xid, in a log": Logged(xid(PAGE_FAULT), "gpu-program-fault"),
+    "an unknown Xid": Fires(no_xid_is_pending, logged(xid("167, PCIE_FATAL_TIMEOUT")), "unknown-xid", "info"),
+    "an unknown Xid before a reset": Quiet(no_xid_is_pending, logged(xid("167, PCIE_FATAL_TIMEOUT"), LOADS)),
+    "an unknown Xid, in a log": Logged(xid("167, PCIE_FATAL_TIMEOUT"), "unknown-xid"),
+    "an unknown Xid before a reset, in a log": Logged(f"{xid('167, PCIE_FATAL_TIMEOUT')}\n{LOADS}", None),
+    "an Xid to ignore, in a log": Logged(xid("121, C2C Link corrected error"), None),
+    "a row that could not be remapped, in a log": Cause(xid("64, Row Remapper Error"), "gpu-hardware-fault"),
     "a program's Xid proves no cause": NoCause(xid("13, Graphics Exception")),
 }
 
@@ -60,6 +66,7 @@ def test_case(case, snapshot):
 HISTORIES = [
     ([xid(TIMEOUT)], True),
     ([xid(NEEDS_A_RESET)], True),
+    *(([xid(f"{number}, pid=812")], True) for number in (46, 110, 155, 156, 158)),
     ([xid("149, NETIR_LINK_EVT Fatal XC0 i0 Link 00")], True),
     ([xid("145, RLW_CTRL Nonfatal XC0 i0 Link 00")], False),
     ([xid("63, Row Remapper: New row marked for remapping")], False),

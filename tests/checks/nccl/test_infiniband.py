@@ -53,6 +53,12 @@ CASES = {
     "no device files": Fires(
         rdma_ports_are_usable, node(Rdma(PORTS, has_device_files=False)), "ib-verbs-failure", "warning"
     ),
+    "no device files for EFA, which ignores that IB is off": Fires(
+        rdma_ports_are_usable,
+        node(Rdma((Port("rdmap0s6", 1, "ACTIVE", "Unspecified"),), has_device_files=False), NCCL_IB_DISABLE="1"),
+        "ib-verbs-failure",
+        "warning",
+    ),
     "a queue is refused": Cause("Call to ibv_create_cq failed with error Operation not permitted", "ib-verbs-failure"),
     "retries ran out": Cause(
         "NET/IB: Got completion from peer 10.0.0.2<1> with status=IBV_WC_RETRY_EXC_ERR(12) op", "ib-fabric-unreachable"

@@ -42,6 +42,9 @@ CASES = {
     ),
     "host memory can't be pinned": NoCause("include/alloc.h:112 NCCL WARN Cuda failure 999 'unknown error'"),
     "cuMem fails under WSL": Logged("include/alloc.h:112 NCCL WARN Cuda failure 999 'unknown error'", "nccl-on-wsl"),
+    "cuMem fails under WSL, and NCCL names the function": Logged(
+        "include/alloc.h:112 (ncclCuMemAlloc) NCCL WARN Cuda failure 999 'unknown error'", "nccl-on-wsl"
+    ),
     "no PCI tree": Cause(
         "Could not find real path of /sys/class/pci_bus/0000:01/../../0000:01:00.0", "nccl-pci-topology"
     ),

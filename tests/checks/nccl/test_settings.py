@@ -54,6 +54,14 @@ def test_a_bad_setting_is_corrected(name, value, corrected):
         ("2.7.1", {"NCCL_DEBUG": "INFO", "NCCL_IB_TIMEOUT": "22", "TORCH_NCCL_BLOCKING_WAIT": "1"}, []),
         ("2.7.1", {"NCCL_VERSION": "2.26.2", "NCCL_HOME": "/opt", "NCCL_FASTRAK_IFNAME": "eth1"}, []),
         ("2.7.1", {"NCCL_IBEXT_DISABLE": "1"}, []),
+        ("2.7.1", {"NCCL_NCHANNELS_PER_PEER": "4"}, []),
+        ("2.16.0", {"NCCL_GIN_GDAKI_CQ_TYPE": "1", "TORCH_NCCL_TEARDOWN_ON_TIMEOUT": "1"}, []),
+        ("2.14.1", {"TORCH_NCCL_NAN_CHECK": "1"}, []),
+        ("2.15.0", {"TORCH_NCCL_NAN_CHECK": "1", "TORCH_DIST_USE_NCCL2": "0"}, []),
+        ("2.16.0", {"TORCH_NCCL_NAN_CHECK": "1", "TORCH_DIST_USE_NCCL2": "0"}, [("nccl-setting-ignored", "info")]),
+        ("2.16.0", {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "60"}, [("nccl-setting-ignored", "info")]),
+        ("2.16.0", {"TORCH_NCCL_ENABLE_MONITORING": "0"}, []),
+        ("2.16.0", {"TORCH_FR_BUFFER_SIZE": "2000", "TORCH_DIST_USE_NCCL2": "1"}, []),
         ("2.7.1", {"NCCL_TIMEOUT": "1800"}, [("nccl-setting-ignored", "info")]),
         ("2.7.1", {"NCCL_SOME_VENDORS_KNOB": "1"}, [("nccl-setting-ignored", "info")]),
         ("2.7.1", {"NCCL_BLOCKING_WAIT": "1"}, [("nccl-setting-renamed", "info")]),
@@ -88,3 +96,12 @@ def test_the_command_reads_the_file(tmp_path):
     run = examine("--only", "nccl.names", "--only", "network.nccl-conf", env={"NCCL_CONF_FILE": tmp_path / "conf"})
     assert sorted(run.codes) == ["nccl-setting-ignored", "socket-ifname-not-found"]
     assert f"'eth99' in {tmp_path / 'conf'}" in run.finding("socket-ifname-not-found")["summary"]
+
+
+def test_the_report_has_the_new_backends_settings_but_not_its_key():
+    env = {"TORCH_DIST_USE_NCCL2": "1", "TORCH_FR_BUFFER_SIZE": "20", "TORCH_NCCL_ENCRYPTION_PSK": "80417733"}
+    run = examine("--passive", "--only", "nccl.names", env=env)
+    reported = run.report["facts"]["variables"]["values"]
+    assert reported["TORCH_DIST_USE_NCCL2"] == "1"
+    assert reported["TORCH_FR_BUFFER_SIZE"] == "20"
+    assert "80417733" not in run.out

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ddpdoctor import Rank, Trial
 from ddpdoctor_checks.facts.rdma import Port, Rdma
 from ddpdoctor_checks.nccl.slow_settings import no_setting_costs_speed
 from tests.lab.cases import Fires, Quiet, each, found
@@ -15,7 +16,26 @@ def with_nvlink(gpus=None, **given):
     return machine(rdma, gpus=gpus or cards(4, nvlinks=12, fabric="ready"), env=env, **given)
 
 
+def across_nodes(link_layer, network=None, **env):
+    rank = Rank(0, "shutdown", "passed", notes={"network": network})
+    rdma = Rdma((Port("rdmap0s6", 1, "ACTIVE", link_layer),))
+    return machine(rdma, Trial("nccl", "cuda", "none", 1, True, ranks=(rank,)), gpus=cards(2), nnodes=2, env=env)
+
+
 CASES = {
+    "InfiniBand is off beside EFA": Quiet(no_setting_costs_speed, across_nodes("Unspecified", NCCL_IB_DISABLE="1")),
+    "sockets are forced beside EFA": Fires(
+        no_setting_costs_speed, across_nodes("Unspecified", NCCL_NET="Socket"), "nccl-slow-setting", "warning"
+    ),
+    "InfiniBand is off and NCCL took sockets": Fires(
+        no_setting_costs_speed,
+        across_nodes("InfiniBand", "Socket", NCCL_IB_DISABLE="1"),
+        "nccl-slow-setting",
+        "warning",
+    ),
+    "InfiniBand is off and a plug-in ignores that": Quiet(
+        no_setting_costs_speed, across_nodes("InfiniBand", "IBext_v8", NCCL_IB_DISABLE="1")
+    ),
     "no such setting": Quiet(no_setting_costs_speed, with_nvlink()),
     "P2P is off beside NVLink": Fires(
         no_setting_costs_speed, with_nvlink(NCCL_P2P_DISABLE="1"), "nccl-slow-setting", "warning"
