@@ -28,6 +28,10 @@ BY_ACTIVITY = {
     "spinning": "see why that loop or call never ends on this rank. Its data or its rank differs from the others'.",
     "code": "see what the call on that line waits for on this rank.",
 }
+PTRACE_IN_A_POD = Step(
+    "On Kubernetes, add this to the container, and run the doctor as root in the next pod:",
+    code=("securityContext: {capabilities: {add: [SYS_PTRACE]}}",),
+)
 
 
 def _attach(case: Case, *flags: str) -> str:
@@ -62,7 +66,8 @@ def _fix_rank_stuck(case: Case) -> Iterator[Remedy]:
     """
     activity = case.details.get("activity", "code")
     if activity in BY_ACTIVITY:
-        yield Remedy(BY_ACTIVITY[activity])
+        condition = "" if case.details.get("is_certain", True) else "if it should have finished by now, "
+        yield Remedy(condition + BY_ACTIVITY[activity])
     elif activity is None:
         yield Remedy("read that rank's own output, or run `ddpdoctor attach` on its node while it hangs.")
     else:
@@ -139,7 +144,13 @@ def _fix_collective_stalled(case: Case) -> Iterator[Remedy]:
 
 
 def _fix_rank_busy(case: Case) -> Iterator[Remedy]:
-    """Advise only against the timeout, since the wait may well be meant."""
+    """Advise against the timeout, since the wait may well be meant.
+
+    Details: `activity`, as for `rank-stuck`; `is_working`, if the rank does much more than poll.
+    """
+    activity = case.details.get("activity")
+    if activity in BY_ACTIVITY and not case.details.get("is_working", True):
+        yield Remedy(f"if it should have finished by now, {BY_ACTIVITY[activity]}")
     summary = "if that can take longer than the timeout, 10 minutes with NCCL, let the others wait longer."
     yield Remedy(summary, "workaround", steps=(setting_step(case, lambda each: each.timeout),))
 
@@ -157,8 +168,12 @@ def _fix_stacks_unreadable(case: Case) -> Iterator[Remedy]:
     if because == "no-py-spy":
         yield Remedy("install py-spy beside the doctor, or put it on the PATH.")
     elif because == "no-capability":
-        step = Step("From the host:", code=(f"docker exec --privileged CONTAINER {_attach(case)}",))
-        yield Remedy("give the doctor CAP_SYS_PTRACE, as `--cap-add SYS_PTRACE` does a whole container.", steps=(step,))
+        step = Step("With Docker, from the host:", code=(f"docker exec --privileged CONTAINER {_attach(case)}",))
+        summary = "give the doctor CAP_SYS_PTRACE, as `--cap-add SYS_PTRACE` does a whole container."
+        yield Remedy(summary, steps=(step, PTRACE_IN_A_POD))
+    elif because == "failed":
+        upgrade = case.shell.command(case.python, "-m", "pip", "install", "--upgrade", "py-spy")
+        yield Remedy("upgrade py-spy, since each new Python needs a new release of it.", commands=(upgrade,))
     elif because in ("another-user", "not-permitted") and case.system == "Windows":
         yield Remedy("run the doctor in an administrator's terminal.", commands=(_attach(case),))
     elif because in ("another-user", "not-permitted"):
@@ -167,7 +182,8 @@ def _fix_stacks_unreadable(case: Case) -> Iterator[Remedy]:
         variables = ["env", f"PYTHONUSERBASE={site.getuserbase()}"] if is_the_users else []
         words = ["sudo", *variables, case.python, "-m", "ddpdoctor", *_attach(case).split()[1:]]
         whom = "the job's owner or root" if because == "another-user" else "root"
-        yield Remedy(f"run the doctor as {whom}.", commands=(" ".join(map(case.shell.quote, words)),))
+        steps = (PTRACE_IN_A_POD,) if "KUBERNETES_SERVICE_HOST" in os.environ else ()
+        yield Remedy(f"run the doctor as {whom}.", commands=(" ".join(map(case.shell.quote, words)),), steps=steps)
     step = Step("Put this before your command:", code=("ddpdoctor run --",))
     yield Remedy(
         "next time, let the doctor watch from inside the job, which needs no permission.", "workaround", steps=(step,)
@@ -176,8 +192,8 @@ def _fix_stacks_unreadable(case: Case) -> Iterator[Remedy]:
 
 RANK_STUCK = Problem(
     code="rank-stuck",
-    title="A rank is stuck outside the collectives",
-    why="The ranks that wait for it will be the ones to report a timeout.",
+    title="A rank is blocked outside the collectives",
+    why="If it stays there, the ranks that wait for it will be the ones to report a timeout.",
     remedies=_fix_rank_stuck,
     explains=[*ENDINGS, "ranks-missing", "store-connect-timeout"],
 )
@@ -195,6 +211,7 @@ RANK_EXITED = Problem(
     remedies=[
         Remedy("read that rank's last output. Look for a `return`, a `break` or a `sys.exit` that only it takes."),
         Remedy("if it ran out of data, give every rank the same number of batches."),
+        Remedy("if it ran on another node, see whether that node is up."),
     ],
     explains=[*ENDINGS, "ranks-missing", "store-connect-timeout"],
 )
@@ -248,14 +265,14 @@ RENDEZVOUS_STALLED = Problem(
 )
 RANK_BUSY = Problem(
     code="rank-busy",
-    title="The others wait for a rank that is at work",
-    why="That is no hang. It is usual while one rank evaluates, saves, downloads or compiles.",
+    title="The others wait for a rank that is still running",
+    why="That is usual while one rank evaluates, saves, downloads or compiles. An endless loop looks the same.",
     remedies=_fix_rank_busy,
     explains=TIMEOUTS,
 )
 NO_PROGRESS_SEEN = Problem(
     code="no-progress-seen",
-    title="Nothing moved, and no rank waits for another",
+    title="No collective finished, and no rank waits for another",
     why="One long step looks the same as a hang.",
     remedies=_fix_no_progress_seen,
 )

@@ -54,7 +54,7 @@ class Fault(NamedTuple):
     """The evidence singles those out, so the finding also names them as at fault."""
     waiting: Sequence[SeenRank] = ()
     is_certain: bool = True
-    """No long step, and nothing out of sight, would look the same."""
+    """No long step, no call that returns by itself, and nothing out of sight would look the same."""
     held: HeldUp | None = None
     location: Location | None = None
 
@@ -75,7 +75,12 @@ def find_fault(job: RankStates) -> Fault | None:
         if fault is None:
             return _without_a_wait(job, ranks)
         return fault._replace(is_certain=fault.is_certain and any(map(_asks_a_person, fault.about)))
-    return fault or _all_wait(job, waiting, others, held)
+    if fault:
+        return fault
+    # Nothing singles a rank out here, so the wait may be for whatever is alive: a thread, a child or a slow transfer.
+    fault = _all_wait(job, waiting, others, held)
+    may_be_elsewhere = [rank for rank in ranks if rank.state.may_return and not is_known_to_wait(rank.state)]
+    return fault._replace(is_certain=fault.is_certain and not job.with_signs_of_life() and not may_be_elsewhere)
 
 
 def _may_be_computing(job: RankStates, rank: SeenRank) -> bool:
@@ -87,7 +92,8 @@ def _without_a_wait(job: RankStates, ranks: Sequence[SeenRank]) -> Fault | None:
     """No rank waits for another: the job runs, or all of it stands elsewhere."""
     asking = list(filter(_asks_a_person, ranks))
     if asking:
-        return _at("stuck", asking, len(asking) < len(ranks) or not job.is_whole, ())
+        fault = _at("stuck", asking, len(asking) < len(ranks) or not job.is_whole, ())
+        return fault._replace(is_certain=not any(rank.state.may_return for rank in asking))
     if job.shows_progress:
         slow, rest = _split(ranks, lambda rank: rank.state.waits == "seldom")
         holds_back = slow and len(slow) <= len(rest) and all(rank.state.waits == "mostly" for rank in rest)
@@ -97,7 +103,7 @@ def _without_a_wait(job: RankStates, ranks: Sequence[SeenRank]) -> Fault | None:
     if not any(rank.state.place for rank in living):
         return Fault("unread", living, is_certain=False)
     # Ranks that sleep, upload or exit may be meant to. Nothing explains it if all are blocked for so long.
-    are_blocked = all(_activity(rank) in BLOCKED or rank.state.motion == "spinning" for rank in ranks)
+    are_blocked = all(_activity(rank) in BLOCKED and not _may_go_on(rank) for rank in ranks)
     return _at("stuck" if job.is_overdue and job.is_whole and are_blocked else "idle", living, False, ())
 
 
@@ -119,13 +125,16 @@ def _outside_the_wait(
     stuck = _stuck(job, list(filter(_asks_a_person, still)) if at_work else still, waiting)
     if stuck:
         return stuck._replace(held=first)
+    alive = [rank for rank in still if rank.state.signs_of_life]
+    if alive:
+        return _at("busy", alive, len(alive) <= len(waiting), waiting)._replace(held=first)
     # Without its stack, only counts or its idle GPU point to a rank, and it may be at work.
     unread = [rank for rank in still if rank.who in behind or (rank.state.gpu and rank.state.gpu.use == "idle")]
     has_timed_out = job.is_overdue and not job.watched_seconds
     if unread and has_timed_out and any(rank.state.timed_out for rank in waiting):
         return Fault("absent", unread, True, waiting, held=first)
     if unread:
-        is_certain = has_timed_out or all(rank.state.motion == "still" for rank in unread)
+        is_certain = has_timed_out or all(rank.state.motion == "still" and not _may_go_on(rank) for rank in unread)
         return Fault("stuck", unread, True, waiting, is_certain, first)
     silent = [rank for rank in still if rank.state.is_silent]
     if silent and len(silent) <= len(waiting):
@@ -156,11 +165,20 @@ def _stuck(job: RankStates, still: Sequence[SeenRank], waiting: Sequence[SeenRan
     is_minority = 2 * len(stuck) < (job.world_size or len(waiting) + len(still))
     # Many ranks that poll are more likely waiting for the few than at fault.
     is_singled_out = len(stuck) <= len(waiting) if row > 0 else not _may_be_on_a_gpu(job, stuck, waiting)
+    are_at_fault = is_minority or is_singled_out
+    if any(rank.state.signs_of_life and not _asks_a_person(rank) for rank in stuck):
+        return _at("busy", stuck, are_at_fault, waiting)
     # What a rank polls for, or waits for in a call that the doctor doesn't know, may be at work on another node.
-    is_its_own_fault = row == 0 and all(_activity(rank) != "code" or rank.state.motion == "spinning" for rank in stuck)
-    return _at("stuck", stuck, is_minority or is_singled_out, waiting)._replace(
-        is_certain=job.is_whole or is_its_own_fault
-    )
+    is_its_own_fault = row == 0 and all(_activity(rank) != "code" for rank in stuck)
+    # Another process may yet open a named pipe.
+    has_waited_enough = job.is_overdue or not job.watched_seconds or "file" not in map(_activity_awaited, stuck)
+    is_certain = (job.is_whole or is_its_own_fault) and has_waited_enough and not any(map(_may_go_on, still))
+    return _at("stuck", stuck, are_at_fault, waiting)._replace(is_certain=is_certain)
+
+
+def _may_go_on(rank: SeenRank) -> bool:
+    """Whether a rank was measured to be alive, or is blocked in a call that may return by itself."""
+    return bool(rank.state.signs_of_life) or rank.state.may_return
 
 
 def _asks_a_person(rank: SeenRank) -> bool:
@@ -192,7 +210,8 @@ def _all_wait(
     if any(rank.state.place and rank.state.place.call == "init_process_group" for rank in waiting) or all(
         _activity(rank) == "rendezvous" and not job.is_whole for rank in waiting
     ):
-        return _at("unmet", waiting, False, waiting)
+        # A rank that is out of sight may be preparing data, or its node may be starting late.
+        return _at("unmet", waiting, False, waiting)._replace(is_certain=job.is_whole or not job.watched_seconds)
     waits_in_a_group = {rank.who for rank in waiting if has_pending_collective(rank.state)}
     crossed = next((each for each in held if each.behind and {r.who for r in each.behind} <= waits_in_a_group), None)
     sees_all = job.is_whole and not any(rank.state.place is None and not rank.state.groups for rank in unread)
@@ -288,6 +307,11 @@ def _row_of_blame(rank: SeenRank) -> int | None:
 
 def _activity(rank: SeenRank) -> str | None:
     return rank.state.place.activity if rank.state.place else None
+
+
+def _activity_awaited(rank: SeenRank) -> str | None:
+    """The activity of its DataLoader worker if it waits for a batch, and else its own."""
+    return rank.state.worker.activity if rank.state.worker else _activity(rank)
 
 
 def _split(ranks: Iterable[SeenRank], test: Callable[[SeenRank], bool]) -> tuple[list[SeenRank], list[SeenRank]]:

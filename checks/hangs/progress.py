@@ -52,9 +52,10 @@ def _finding(job: RankStates, fault: Fault) -> Finding:
         summary = f"The job makes progress, and {_names(fault.waiting)} spent most of the time waiting for {who}"
         return SLOW_RANK.warning(f"{summary}{_at(place, ', which was mostly at')}.", *_frames(place), in_a_job=True)
     if fault.kind == "idle":
-        return advice.NO_PROGRESS_SEEN.warning(f"{_doing(fault.about)} {_how_long(job)}", *_frames(place), **details)
+        summary = _sentences(_doing(fault.about), _life(job.with_signs_of_life()), _how_long(job))
+        return advice.NO_PROGRESS_SEEN.warning(summary, *_frames(place), **details)
     if fault.kind == "busy":
-        summary = f"{_doing(fault.about)} {_doing(fault.waiting)} {_how_long(job, may_move=False)}"
+        summary = _sentences(_doing(fault.about), _life(fault.about), _doing(fault.waiting), _how_long(job))
         return advice.RANK_BUSY.warning(summary, *_frames(place), **details)
     problem, summary = advice.COLLECTIVE_STALLED, _doing(fault.waiting)
     if fault.kind in ("stuck", "stopped"):
@@ -77,7 +78,8 @@ def _finding(job: RankStates, fault: Fault) -> Finding:
         problem, details = GPU_HARDWARE_FAULT, {"gpus": [r.state.gpu.index for r in fault.about if r.state.gpu]}
     elif fault.kind == "unmet":
         problem = advice.RENDEZVOUS_STALLED if job.is_whole else RANKS_MISSING
-    sentences = " ".join(filter(None, [summary.strip(), _out_of_sight(job), _how_long(job)]))
+    doubt = "" if fault.is_certain else _doubt(job, fault)
+    sentences = _sentences(summary.strip(), _out_of_sight(job), _how_long(job), doubt)
     return problem.finding("error" if fault.is_certain else "warning", sentences, *evidence, **details)
 
 
@@ -96,6 +98,7 @@ def _details(job: RankStates, fault: Fault) -> dict[str, Any]:
     nodes = {rank.who.node for rank in here}
     return {
         "activity": activity,
+        "is_working": bool(state and state.motion in ("working", "advancing")),
         "in_worker": bool(state and state.worker),
         "in_size": differ_in_size and not _may_have_a_barrier(fault.held),
         "uses_ddp": any(r.state.place and r.state.place.call in TRAINING_STEP for r in (*fault.waiting, *fault.about)),
@@ -133,7 +136,7 @@ def _doing(ranks: Sequence[SeenRank]) -> str:
         state = rank.state
         text = state.describe() + _at(state.place, " at") + _in_file(state.place)
         if state.worker:
-            doing = state.worker.describe() if state.motion == "still" else state.motion
+            doing = "working" if state.motion == "working" else state.worker.describe()
             text += f". Its DataLoader worker is {doing}{_at(state.worker, ' at')}{_in_file(state.worker)}"
         alike.setdefault(text, []).append(rank)
     sides = sorted(alike.items(), key=lambda each: -len(each[1]))
@@ -188,14 +191,32 @@ def _out_of_sight(job: RankStates) -> str:
     return f"{_capital(numbered('rank', absent))} of {job.world_size} {'was' if len(absent) == 1 else 'were'} not seen."
 
 
-def _how_long(job: RankStates, may_move: bool = True) -> str:
+def _how_long(job: RankStates) -> str:
     if not job.watched_seconds:
         return "" if job.is_overdue else "That is one moment, which doesn't show whether they move."
-    watched = (
-        f"{'Nothing moved in' if may_move else 'That lasted'} the {duration(job.watched_seconds)} that it was watched"
-    )
+    may_have_moved = job.with_signs_of_life() or any(same.state.may_return for same in job.states)
+    watched = f"{'That lasted' if may_have_moved else 'Nothing moved in'} the {duration(job.watched_seconds)}"
     is_longer = job.still_seconds > job.watched_seconds + 2
-    return watched + (f", and no collective has finished for {duration(job.still_seconds)}." if is_longer else ".")
+    longer = f", and no collective has finished for {duration(job.still_seconds)}" if is_longer else ""
+    return f"{watched} that it was watched{longer}."
+
+
+def _life(ranks: Sequence[SeenRank]) -> str:
+    """The sentence on the signs of life that the first of these ranks has, and on the ranks with the same."""
+    signs = next(filter(None, (rank.state.describe_life() for rank in ranks)), "")
+    alike = [rank for rank in ranks if rank.state.describe_life() == signs]
+    return f"Signs of life on {_names(alike)}: {signs}." if signs else ""
+
+
+def _doubt(job: RankStates, fault: Fault) -> str:
+    """The sentence on why a job that makes no progress may still be healthy."""
+    if fault.kind == "stuck" and any(rank.state.may_return for rank in fault.about):
+        return "That call may return by itself."
+    return _life(job.with_signs_of_life())
+
+
+def _sentences(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
 
 
 def _place_of(rank: SeenRank) -> Place | None:

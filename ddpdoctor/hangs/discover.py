@@ -16,7 +16,7 @@ from ddpdoctor.model.words import count
 from ddpdoctor.ranks import py_spy
 from ddpdoctor.ranks.jobs import JOB_VARIABLES, LAUNCHERS, Candidate, RunningJob, jobs_among, slot_in
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, is_worker, place_of
-from ddpdoctor.ranks.process_table import GROUP_THREADS, connections_of, namespace, thread_names
+from ddpdoctor.ranks.process_table import GROUP_THREADS, connections_of, has_children, namespace, thread_names
 from ddpdoctor.util.sockets import loopback_address
 
 MAX_JOBS_NAMED = 6
@@ -55,16 +55,10 @@ def _with_its_wrappers(job: RunningJob) -> RunningJob:
     slots = []
     for process in psutil.process_iter(["environ"]):
         variables = process.info["environ"] or {}
-        if [variables.get(name) for name in JOB_VARIABLES] == own and _has_a_child(process):
+        # A wrapper is waiting for a command. What an exited rank has left running usually isn't.
+        if [variables.get(name) for name in JOB_VARIABLES] == own and has_children(process.pid):
             slots.append(slot_in(variables))
     return replace(job, not_yet_python=frozenset(slot.rank for slot in slots if slot))
-
-
-def _has_a_child(process: psutil.Process) -> bool:
-    """A wrapper is waiting for a command. What an exited rank has left running usually isn't."""
-    with contextlib.suppress(psutil.Error):
-        return bool(process.children())
-    return False
 
 
 def _candidates(parents: dict[int, int]) -> Iterator[Candidate]:

@@ -44,8 +44,7 @@ def with_ranks(failure: Report, hang: Report, needs_a_rank: bool = False) -> Rep
     A hang counts if the output shows no failure, or only one that the hang brings about or says more about, which it
     then replaces. With `needs_a_rank` the output has to show a failure, and another problem has to name a rank.
     """
-    first = failure.findings[0] if failure.verdict in ("not-ready", "incomplete") and failure.findings else None
-    causes = [each for each in hang.findings if first is None or _replaces(each, first)]
+    first, causes = _first_failure(failure), causes_in(hang, failure)
     if needs_a_rank:
         causes = [each for each in causes if first and (each.ranks or each.problem is first.problem)]
     if needs_a_rank and not causes:
@@ -62,6 +61,16 @@ def with_ranks(failure: Report, hang: Report, needs_a_rank: bool = False) -> Rep
         untested=(*failure.untested, *hang.untested),
         facts={**failure.facts, **hang.facts},
     )
+
+
+def causes_in(hang: Report, failure: Report) -> list[Finding]:
+    """The findings on a job's ranks that account for what its output shows."""
+    first = _first_failure(failure)
+    return [finding for finding in hang.findings if first is None or _replaces(finding, first)]
+
+
+def _first_failure(report: Report) -> Finding | None:
+    return report.findings[0] if report.verdict in ("not-ready", "incomplete") and report.findings else None
 
 
 def _replaces(cause: Finding, effect: Finding) -> bool:

@@ -63,10 +63,11 @@ class OutsideWatch:
         pause = min(MAX_PAUSE_SECONDS, max(MIN_PAUSE_SECONDS, self._seconds / LOOKS))
 
         def look_at(rank: RankTrack) -> None:
-            rank.look(py_spy.dump, track.ranks, self._ras_counts.get(rank.process.pid))
+            rank.look(py_spy.dump, self._ras_counts.get(rank.process.pid))
 
         while not track.has_ended:
             began = time.monotonic()
+            track.measure_work()
             list(pool.map(look_at, track.ranks.values()))
             still = began - track.still_since
             if still >= self._seconds or (began - started >= self._seconds and still < self._seconds / 2):

@@ -30,8 +30,11 @@ Activity = Literal[
     "code",
 ]
 Motion = Literal["advancing", "working", "spinning", "still", "unknown"]
-"""advancing: it got through a collective. working: it computes, reads or writes. spinning: it uses a CPU, and gets
-nowhere. unknown, of a watched rank on a GPU: it uses a CPU on one line, where it may compute or wait for the GPU."""
+"""advancing: it got through a collective. working: it computes, reads or writes. spinning: it uses a CPU on one line
+and holds the GIL. unknown, of a watched rank on a GPU: it uses a CPU on one line, and may compute or wait for the GPU.
+"""
+AT_WORK = ("advancing", "working")
+SignOfLife = Literal["cpu", "bytes", "memory", "subprocess", "python"]
 UnreadBecause = Literal["another-user", "not-permitted", "no-capability", "no-py-spy", "failed"]
 
 DOING: dict[Activity, str] = {
@@ -49,6 +52,13 @@ DOING: dict[Activity, str] = {
     "compiling": "compiling",
     "exiting": "exiting",
     "code": "standing",
+}
+SIGNS_OF_LIFE: dict[SignOfLife, str] = {
+    "cpu": "CPU time",
+    "bytes": "data read or written",
+    "memory": "memory that grows",
+    "subprocess": "a subprocess at work",
+    "python": "Python code that runs",
 }
 POINT_TO_POINT = re.compile(r"i?(?:send|recv)|batch_isend_irecv")
 
@@ -157,6 +167,14 @@ class RankState:
     """How much of its time it spends waiting in collectives."""
     is_silent: bool = False
     """Its output is in a log in which other ranks time out, and it reports no wait."""
+    signs_of_life: Tuple[SignOfLife, ...] = ()
+    """What was measured in any of its threads or descendants, beyond what waiting costs."""
+    may_return: bool = False
+    """The call that it is blocked in may end by itself, as a sleep, a child process or a socket does."""
+
+    def describe_life(self) -> str:
+        """Its signs of life in words, or ""."""
+        return ", ".join(SIGNS_OF_LIFE[sign] for sign in self.signs_of_life)
 
     def describe(self) -> str:
         """What it is doing, in a few words."""
@@ -164,7 +182,7 @@ class RankState:
         if self.process != "alive":
             return self.process
         if self.motion in ("advancing", "spinning"):
-            return self.motion
+            return "advancing" if self.motion == "advancing" else "computing on one line"
         if self.motion == "working" and not (self.place and self.place.activity in ("batch", "compiling", "sleep")):
             return "working"
         if pending and not (self.place and self.place.call):
@@ -175,7 +193,11 @@ class RankState:
             return f"after collective {max(group.issued for group in self.groups)}"
         if self.is_silent:
             return "silent"
-        return "timed out" if self.timed_out else "idle, stack not read" if self.motion == "still" else "stack not read"
+        return "timed out" if self.timed_out else "idle, stack not read" if self._is_idle else "stack not read"
+
+    @property
+    def _is_idle(self) -> bool:
+        return self.motion == "still" and not self.signs_of_life
 
 
 @dataclass(frozen=True)
@@ -242,7 +264,11 @@ class RankStates(Section, id="ranks"):
     @property
     def shows_progress(self) -> bool:
         """Whether any rank was seen to get on with its work."""
-        return any(same.state.motion in ("advancing", "working") for same in self.states)
+        return any(same.state.motion in AT_WORK for same in self.states)
+
+    def with_signs_of_life(self) -> list[SeenRank]:
+        """The ranks that keep `--on-hang kill` from ending the job."""
+        return [rank for rank in self.each() if rank.state.signs_of_life or rank.state.motion in AT_WORK]
 
     def absent(self) -> list[int]:
         """The ranks that were not seen. It is empty unless the size of the job and the others' ranks are known."""

@@ -11,7 +11,9 @@ import psutil
 from ddpdoctor.model.init_method import whole_number
 from ddpdoctor.model.ranks import GpuView, RankProcess, RankState, RankStates, SeenRank, by_state
 from ddpdoctor.ranks.jobs import RunningJob
+from ddpdoctor.ranks.process_table import read_process
 from ddpdoctor.ranks.track import RankTrack
+from ddpdoctor.ranks.work import Machine
 
 
 class JobTrack:
@@ -23,11 +25,16 @@ class JobTrack:
         self.members: Mapping[str, tuple[int, ...]] = {}
         self._gone = list(gone)
         self._last_change = time.monotonic()
+        self._counts_moved_at = 0.0
         self.update(job)
 
     def update(self, job: RunningJob) -> None:
         """Take in what is now known of the job. A new rank is progress."""
         self.job = job
+        present = {candidate.pid for candidate, _ in job.ranks}
+        for pid, rank in list(self.ranks.items()):
+            if pid not in present and read_process(rank.process):  # It has turned out to be a rank's wrapper.
+                del self.ranks[pid]
         for (candidate, _), who in zip(job.ranks, job.processes()):
             if candidate.pid not in self.ranks:
                 try:
@@ -38,18 +45,33 @@ class JobTrack:
             with contextlib.suppress(KeyError):
                 self.ranks[candidate.pid].who = who
 
+    def measure_work(self) -> None:
+        """Read the counters of every rank and its descendants. That costs more than a look."""
+        machine = Machine()
+        for pid, rank in self.ranks.items():
+            rank.measure_work(machine, machine.descendants(pid, other_ranks=self.ranks))
+
     def start_afresh(self) -> None:
         """Count the time without progress from now."""
         self._last_change = time.monotonic()
 
+    def note_that_counts_moved(self) -> None:
+        """Take in that a rank has called a collective, which needs no look at it."""
+        self._counts_moved_at = time.monotonic()
+
+    @property
+    def advanced_at(self) -> float:
+        """When a rank last advanced, or 0."""
+        return max([self._counts_moved_at, *(rank.last_advance or 0.0 for rank in self.ranks.values())])
+
     @property
     def still_since(self) -> float:
-        """When a rank last advanced, or else when the watching began."""
-        return max([self._last_change, *(rank.last_advance or 0.0 for rank in self.ranks.values())])
+        """When a rank last advanced or left, or else when the watching began. The others may be about to leave too."""
+        return max([self._last_change, self.advanced_at, *(rank.left_at or 0.0 for rank in self.ranks.values())])
 
     @property
     def has_advanced(self) -> bool:
-        return any(rank.last_advance is not None for rank in self.ranks.values())
+        return self.advanced_at > 0
 
     @property
     def has_ended(self) -> bool:

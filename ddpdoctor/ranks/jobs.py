@@ -203,6 +203,9 @@ def _slot_if_a_rank(each: Candidate, by_pid: Mapping[int, Candidate], groups_bes
     if each.is_worker or (LAUNCHERS.fullmatch(each.program) and not each.has_group):
         return None
     if "index" in each.numbers:
+        is_forked_by_a_rank = each.parent in by_pid and "index" in by_pid[each.parent].numbers
+        if is_forked_by_a_rank and not each.has_group:  # It has inherited that rank's stack, and so its index.
+            return None
         return _with_own_numbers(each, Slot(local_rank=each.numbers["index"]))
     slot = slot_in(each.variables)
     if each.parent in by_pid and groups_beside > 1 and slot_in(by_pid[each.parent].variables) == slot:

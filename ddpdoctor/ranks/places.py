@@ -35,6 +35,8 @@ class Rule(NamedTuple):
 # The first rule that any frame matches counts.
 FRAME_RULES = (
     Rule("debugger", r"(?:^|/)(?:i?pdb|bdb|pydevd)\.py:"),
+    # From torch 2.15, NCCL starts inside init_process_group, once the store has been reached.
+    Rule("collective", r"distributed_c10d\.py:_create_nccl(?:2|_lazy)_process_group", "NCCL's start-up"),
     Rule("rendezvous", r"distributed_c10d\.py:(?P<call>init_process_group|new_group|new_subgroups|split_group)"),
     Rule("rendezvous", r"torch/distributed/(?:elastic/)?rendezvous|elastic/agent/server/api\.py:_rendezvous"),
     Rule("collective", r"distributed_c10d\.py:(?!wrapper|get_|is_|_get_|<)(?P<call>\w+)"),

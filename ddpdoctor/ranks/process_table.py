@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import sys
-from typing import Any, Iterable, NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -25,64 +25,71 @@ CPU_TIME_FIELDS, PROCESSOR_FIELD = slice(11, 13), 36
 """In a thread's `stat`, counted from after its name."""
 
 
-class Work(NamedTuple):
-    """How much has been computed, read and written."""
-
-    cpu_seconds: float = 0.0
-    io_bytes: int = 0
-
-
 class Reading(NamedTuple):
-    """The counters of a process at one moment. Those that the system doesn't give are None."""
+    """The state of a process at one moment. What the system doesn't give is None."""
 
     is_stopped: bool
-    cpu_seconds: float
-    memory: int
-    io_bytes: int | None = None
     wakeups: int | None = None
     """How often the main thread has gone to sleep."""
     gloo_wakeups: int | None = None
     """The same of Gloo's workers, which torch names from 2.4 on."""
     uses_cuda: bool = False
-    main_cpu_seconds: float | None = None
     main_is_running: bool = False
 
 
 def read_process(process: psutil.Process) -> Reading | None:
-    """Read the counters, or give None if the process has ended."""
+    """Read the state, or give None if the process has ended."""
     try:
-        with process.oneshot():
-            status, memory = process.status(), process.memory_info()
-            cpu_seconds, main_cpu_seconds = _cpu_seconds(process)
+        status = process.status()
         if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD) or not process.is_running():
             return None
-    except psutil.AccessDenied:  # macOS keeps another user's counters to itself.
-        return Reading(False, 0.0, 0)
+    except psutil.AccessDenied:  # macOS keeps another user's processes to itself.
+        return Reading(False)
     except psutil.NoSuchProcess:
         return None
     names = thread_names(process.pid)
     gloo = [_wakeups(process.pid, thread) or 0 for thread, name in names.items() if name == GLOO_WORKER]
     return Reading(
         is_stopped=status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP),
-        cpu_seconds=cpu_seconds,
-        memory=memory.rss,
-        io_bytes=_io_bytes(process),
         wakeups=_wakeups(process.pid, process.pid),
         gloo_wakeups=sum(gloo) if gloo else None,
         uses_cuda=any(map(CUDA_THREADS.match, names.values())),
-        main_cpu_seconds=main_cpu_seconds,
         main_is_running=psutil.LINUX and status == psutil.STATUS_RUNNING,
     )
 
 
-def work_of_children(parent: psutil.Process, children: Iterable[psutil.Process]) -> Work:
-    """What a process's descendants have done, with the CPU time of those that have ended."""
-    cpu_seconds, io_bytes = 0.0, 0
-    for process in (parent, *children):
-        with contextlib.suppress(psutil.Error):
-            cpu_seconds += sum(process.cpu_times()[2 if process is parent else 0 : 4])
-            io_bytes += 0 if process is parent else _io_bytes(process) or 0
-    return Work(cpu_seconds, io_bytes)
+def main_cpu_seconds(process: psutil.Process) -> float | None:
+    """The CPU time of the main thread, unless it takes root to read, as on macOS."""
+    if psutil.WINDOWS:  # The oldest thread comes first.
+        return next((thread.user_time + thread.system_time for thread in process.threads()), None)
+    return thread_cpu_seconds(process.pid, process.pid) if psutil.LINUX else None
+
+
+def thread_cpu_seconds(pid: int, thread: int) -> float:
+    """The CPU time of one thread, on Linux."""
+    return sum(map(int, _stat(pid, thread)[CPU_TIME_FIELDS])) / os.sysconf("SC_CLK_TCK")
+
+
+def io_bytes(process: psutil.Process) -> int:
+    """The bytes that a process has read and written, or 0 where that can't be read."""
+    with contextlib.suppress(psutil.AccessDenied, AttributeError, OSError):  # macOS has no such counters.
+        io = process.io_counters()
+        return int(getattr(io, "read_chars", io.read_bytes) + getattr(io, "write_chars", io.write_bytes))
+    return 0
+
+
+def thread_io_bytes(pid: int, thread: int) -> int:
+    """The bytes that one thread has read and written, on Linux."""
+    return sum(map(int, re.findall(r"[rw]char: (\d+)", _read(f"/proc/{pid}/task/{thread}/io"))))
+
+
+def socket_inodes(pid: int) -> set[int]:
+    """The inodes of a process's sockets, on Linux."""
+    descriptors: list[str] = []
+    with contextlib.suppress(OSError):
+        descriptors = os.listdir(f"/proc/{pid}/fd")
+    targets = (_target(pid, int(descriptor)) for descriptor in descriptors)
+    return {int(target[len("socket:[") : -1]) for target in targets if target.startswith("socket:[")}
 
 
 def is_asleep(pid: int, thread: int) -> bool:
@@ -105,10 +112,28 @@ def file_in_use(pid: int) -> str:
     descriptor = int(call[2], 16)
     if descriptor < len(STREAMS):
         return STREAMS[descriptor]
-    with contextlib.suppress(OSError):
-        target = os.readlink(f"/proc/{pid}/fd/{descriptor}")
-        return target if target.startswith("/") else ""
-    return ""
+    target = _target(pid, descriptor)
+    return target if target.startswith("/") else ""
+
+
+def waits_for_a_named_pipe(pid: int) -> bool:
+    """Whether the main thread is blocked in opening, reading or writing a named pipe."""
+    kernel_function = _read(f"/proc/{pid}/wchan")
+    is_opening = kernel_function in ("wait_for_partner", "fifo_open")
+    return is_opening or ("pipe" in kernel_function and file_in_use(pid).startswith("/"))
+
+
+def has_children(pid: int) -> bool:
+    """Whether a process has a child, which may yet write to its pipe."""
+    with contextlib.suppress(psutil.Error):
+        return bool(psutil.Process(pid).children())
+    return False
+
+
+def may_read_a_terminal(pid: int) -> bool:
+    """Whether a person may be able to type into the standard input of a process."""
+    target = _target(pid, 0)
+    return not target or target.startswith(("/dev/pts/", "/dev/tty"))
 
 
 def seconds_asleep(pid: int) -> float | None:
@@ -156,20 +181,11 @@ def _stat(pid: int, thread: int) -> list[str]:
     return _read(f"/proc/{pid}/task/{thread}/stat").rpartition(")")[2].split()
 
 
-def _cpu_seconds(process: psutil.Process) -> tuple[float, float | None]:
-    """The CPU time of a process, and that of its main thread unless it takes root to read, as on macOS."""
-    if psutil.WINDOWS:  # The oldest thread comes first.
-        threads = [thread.user_time + thread.system_time for thread in process.threads()]
-        return sum(threads), next(iter(threads), None)
-    main = _stat(process.pid, process.pid)[CPU_TIME_FIELDS]
-    return sum(process.cpu_times()[:2]), sum(map(int, main)) / os.sysconf("SC_CLK_TCK") if main else None
-
-
-def _io_bytes(process: psutil.Process) -> int | None:
-    with contextlib.suppress(psutil.Error, AttributeError, OSError):  # macOS has no such counters.
-        io = process.io_counters()
-        return int(getattr(io, "read_chars", io.read_bytes) + getattr(io, "write_chars", io.write_bytes))
-    return None
+def _target(pid: int, descriptor: int) -> str:
+    """What a file descriptor is open on, or "" if that can't be read."""
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    return ""
 
 
 def _wakeups(pid: int, thread: int) -> int | None:

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import subprocess
-from typing import Any, Iterable, Mapping, NamedTuple
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 from ddpdoctor.model.frames import Frame
 from ddpdoctor.ranks.places import Stack, choose_stack
@@ -27,6 +27,14 @@ class Dump(NamedTuple):
     is_running: bool | None = None
     numbers: Mapping[str, int] = {}
     """What its local variables say of its place in the job; see `place_in_job`. No other variable is kept."""
+    other_stacks: tuple[Stack, ...] = ()
+    """Those of its other threads."""
+
+
+def dump_of(stacks: Sequence[Stack]) -> Dump:
+    """Choose among the stacks of a process, the main thread's first, and keep the rest."""
+    chosen = stacks.index(choose_stack(stacks))
+    return Dump(stacks[chosen], other_stacks=(*stacks[:chosen], *stacks[chosen + 1 :]))
 
 
 @functools.lru_cache(maxsize=None)
@@ -60,14 +68,14 @@ def from_threads(threads: list[dict[str, Any]]) -> Dump | None:
     if not threads or not threads[0]["frames"]:
         return None
     stacks = [tuple(map(_frame, reversed(thread["frames"]))) for thread in threads]
-    stack = choose_stack(stacks)
-    thread = threads[stacks.index(stack)]
+    chosen = dump_of(stacks)
+    thread = threads[stacks.index(chosen.stack)]
     variables = (
         (_frame(frame), each["name"], str(each["repr"]))
         for frame in reversed(threads[0]["frames"])
         for each in frame.get("locals") or ()
     )
-    return Dump(stack, thread["owns_gil"], thread["active"], place_in_job(variables))
+    return chosen._replace(holds_gil=thread["owns_gil"], is_running=thread["active"], numbers=place_in_job(variables))
 
 
 def place_in_job(variables: Iterable[tuple[Frame, str, str]]) -> dict[str, int]:

@@ -13,8 +13,6 @@ from typing import NamedTuple
 MAX_SOURCE_BYTES = 2 * 1024 * 1024
 MAX_STATEMENT_LENGTH = 200
 TESTS_THE_RANK = re.compile(r"(?i)rank|is_(?:\w+_)?(?:main|master|zero)|master_process")
-READS_THE_CLOCK = re.compile(r"\btime\b|monotonic|perf_counter|\bnow\(")
-NEVER_ENDS = re.compile(r"\b(?:count|cycle|repeat)\(")
 
 
 class Loop(NamedTuple):
@@ -22,8 +20,6 @@ class Loop(NamedTuple):
 
     first: int
     last: int
-    can_be_endless: bool
-    """It neither goes through a sequence nor runs until some time."""
     is_for_every_rank: bool
     """It is in no branch that tests the rank."""
 
@@ -51,9 +47,7 @@ def statement_at(path: str, line: int) -> Statement:
         elif isinstance(node, ast.If) and TESTS_THE_RANK.search(_text(lines, node)):
             is_for_every_rank = False
         elif isinstance(node, (ast.For, ast.While)):
-            head = _text(lines, node)
-            is_endless = NEVER_ENDS.search(head) if isinstance(node, ast.For) else not READS_THE_CLOCK.search(head)
-            loops.append(Loop(node.lineno, _last_line(node), bool(is_endless), is_for_every_rank))
+            loops.append(Loop(node.lineno, _last_line(node), is_for_every_rank))
     return Statement(_text(lines, node) if isinstance(node, ast.stmt) else "", tuple(loops))
 
 

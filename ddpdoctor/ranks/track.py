@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections import deque
 from dataclasses import replace
-from typing import Callable, Collection, Hashable, Sequence
+from typing import Callable, Hashable, Sequence
 
 import psutil
 
-from ddpdoctor.model.ranks import GpuView, GroupProgress, Motion, Place, RankProcess, RankState
+from ddpdoctor.model.ranks import GpuView, GroupProgress, Place, RankProcess, RankState
 from ddpdoctor.ranks import process_table
-from ddpdoctor.ranks.motion import WAITS_FOR_CHILDREN, Look, has_advanced, motion_of, share_of_waits, usual_stack
+from ddpdoctor.ranks.life import may_return, signs_of_life
+from ddpdoctor.ranks.motion import Look, has_advanced, motion_of, share_of_waits, usual_stack
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, is_loading, is_worker, place_of
-from ddpdoctor.ranks.process_table import Work
 from ddpdoctor.ranks.py_spy import Dump
+from ddpdoctor.ranks.work import Machine, WorkSample, sample_work, work_in
 
 MAX_LOOKS = 600
 ReadStack = Callable[[int], "Dump | None"]
@@ -45,43 +45,50 @@ class ProcessTrack:
             return replace(place, activity="input")
         return replace(place, activity="lock" if place.activity == "lock" else "file", file=file) if file else place
 
+    def may_return(self, looks: Sequence[Look], place: Place | None) -> bool:
+        """Whether the call that it was blocked in during these looks may end by itself."""
+        return may_return(self.process.pid, looks, place, self.source_root)
+
 
 class RankTrack(ProcessTrack):
-    """The looks at one rank. Its workers and other children are looked at only while it waits for them."""
+    """The looks at one rank. Its DataLoader workers are looked at only while it waits for a batch."""
 
     def __init__(self, process: psutil.Process, who: RankProcess) -> None:
         super().__init__(process)
         self.who = who
         self.last_advance: float | None = None
+        self.left_at: float | None = None
+        """When it was first seen to be exiting or gone."""
         self.groups: tuple[GroupProgress, ...] = ()
         self.uses_nccl = False
         self._workers: dict[int, ProcessTrack] = {}
+        self._descendants: Sequence[psutil.Process] = ()
+        self._work: deque[WorkSample] = deque(maxlen=MAX_LOOKS)
 
-    def look(
-        self, read_stack: ReadStack, other_ranks: Collection[int], counts: Hashable = None, hooks: Work | None = None
-    ) -> None:
-        """Take one look. `other_ranks` are the ids of the job's ranks, which may be this one's children.
-
-        `hooks` is what the hook's own thread has done in it, which is no work of the rank's.
-        """
+    def look(self, read_stack: ReadStack, counts: Hashable = None) -> None:
+        """Take one look."""
         reading = None if self.has_ended else process_table.read_process(self.process)
         if reading is None:
             self.has_ended = True
+            self.left_at = self.left_at or time.monotonic()
             return
-        if hooks:
-            io_bytes = reading.io_bytes and reading.io_bytes - hooks.io_bytes
-            reading = reading._replace(cpu_seconds=reading.cpu_seconds - hooks.cpu_seconds, io_bytes=io_bytes)
-        dump, work = read_stack(self.process.pid), None
+        dump = read_stack(self.process.pid)
         activity = place_of(dump.stack).activity if dump else None
-        if activity in WAITS_FOR_CHILDREN:
-            children = self._children(other_ranks)
-            work = process_table.work_of_children(self.process, children)
-            if activity == "batch":
-                self._look_at_workers(children, read_stack)
-        look = Look(time.monotonic(), reading, dump, counts, work)
+        if activity == "batch":
+            self._look_at_workers(read_stack)
+        elif activity == "exiting":
+            self.left_at = self.left_at or time.monotonic()
+        look = Look(time.monotonic(), reading, dump, counts)
         if self.looks and has_advanced(self.looks[-1], look):
             self.last_advance = look.time
         self.looks.append(look)
+
+    def measure_work(self, machine: Machine, descendants: Sequence[psutil.Process]) -> None:
+        """Read its counters and those of its descendants."""
+        self._descendants = descendants
+        sample = None if self.has_ended else sample_work(self.process, descendants, machine, time.monotonic())
+        if sample:
+            self._work.append(sample)
 
     def state(self, start: float, gpu: GpuView | None = None) -> RankState:
         """The record of what it did from `start` on."""
@@ -93,16 +100,31 @@ class RankTrack(ProcessTrack):
         if all(look.reading.is_stopped for look in looks[-3:]):
             return replace(known, process="stopped", place=self.place(looks[-3:], on_gpu), motion="still")
         place = self.place(looks, on_gpu)
+        workers = self._loading_workers(start) if place and place.activity == "batch" else []
+        known = replace(known, place=place, worker=workers[0][1] if workers else None)
         if self.last_advance is not None and self.last_advance > looks[0].time:
-            worker = self._awaited_worker(start)[0] if place and place.activity == "batch" else None
-            return replace(known, place=place, motion="advancing", worker=worker, groups=())
+            return replace(known, motion="advancing", groups=())
+        return self._with_its_work(known, start, [worker for worker, _ in workers])
+
+    def _with_its_work(self, state: RankState, start: float, workers: Sequence[ProcessTrack]) -> RankState:
+        """Add to the state of a rank that has not advanced what it did meanwhile. It waits for these `workers`."""
+        samples = [sample for sample in self._work if sample.time >= start]
+        work = work_in(samples)
+        start = samples[0].time if samples else start
+        looks = self.since(start)
         # With all of its collectives finished, a rank that keeps a CPU busy waits for no other rank.
-        has_finished_all = any(each.collectives for each in self.groups) and all(
-            each.waits_in is None for each in self.groups
+        has_finished_all = any(group.collectives for group in self.groups) and all(
+            group.waits_in is None for group in self.groups
         )
-        motion = motion_of(looks, place, self.source_root, on_gpu and not has_finished_all, gpu)
-        worker, its_motion = self._awaited_worker(start) if place and place.activity == "batch" else (None, motion)
-        return replace(known, place=place, motion=its_motion if worker else motion, worker=worker)
+        motion = motion_of(looks, work, state.place, state.on_gpu and not has_finished_all, state.gpu)
+        spins_for_the_gpu = state.on_gpu and motion == "unknown"
+        blocked = [(worker, worker.since(start)) for worker in workers] or [(self, looks)]
+        return replace(
+            state,
+            motion=motion,
+            signs_of_life=signs_of_life(looks, work, state.place, state.on_gpu, spins_for_the_gpu),
+            may_return=any(track.may_return(seen, track.place(seen, state.on_gpu)) for track, seen in blocked),
+        )
 
     def seconds_in_its_wait(self, start: float) -> float | None:
         """How long it has slept in a collective, if it has not woken since `start` and the system tells."""
@@ -113,29 +135,24 @@ class RankTrack(ProcessTrack):
         has_woken = looks[0].reading.wakeups != looks[-1].reading.wakeups
         return None if has_woken else process_table.seconds_asleep(self.process.pid)
 
-    def _children(self, other_ranks: Collection[int]) -> list[psutil.Process]:
-        with contextlib.suppress(psutil.Error):
-            own = [child for child in self.process.children() if child.pid not in other_ranks]
-            return [*own, *(each for child in own for each in child.children(recursive=True))]
-        return []
-
-    def _look_at_workers(self, children: Sequence[psutil.Process], read_stack: ReadStack) -> None:
-        self._workers = {child.pid: self._workers.get(child.pid) or ProcessTrack(child) for child in children}
+    def _look_at_workers(self, read_stack: ReadStack) -> None:
+        self._workers = {child.pid: self._workers.get(child.pid) or ProcessTrack(child) for child in self._descendants}
         for pid, worker in self._workers.items():
             reading = process_table.read_process(worker.process)
             last = worker.looks[-1] if worker.looks else None
             if reading:  # One that has not run since the last look stands where it stood.
-                has_slept = last is not None and last.dump and last.reading == reading and reading.wakeups is not None
+                is_asleep = reading.wakeups is not None and not reading.main_is_running
+                has_slept = last is not None and last.dump and last.reading == reading and is_asleep
                 worker.looks.append(
                     Look(time.monotonic(), reading, last.dump if last and has_slept else read_stack(pid))
                 )
 
-    def _awaited_worker(self, start: float) -> tuple[Place | None, Motion]:
-        """The place and the motion of a worker that is making a batch, and if possible of one that works."""
-        found: list[tuple[Place, Motion]] = []
+    def _loading_workers(self, start: float) -> list[tuple[ProcessTrack, Place]]:
+        """The workers that are making a batch, each with its place. One that was last seen running comes first."""
+        found = []
         for worker in self._workers.values():
             looks = worker.since(start)
             stack, place = usual_stack(looks), worker.place(looks)
             if stack and place and is_worker(stack) and is_loading(stack):
-                found.append((place, motion_of(looks, place, worker.source_root)))
-        return min(found, key=lambda each: each[1] != "working") if found else (None, "unknown")
+                found.append((worker, place))
+        return sorted(found, key=lambda pair: not pair[0].looks[-1].reading.main_is_running)

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from dataclasses import dataclass, replace
-from typing import Callable, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from ddpdoctor.hangs.gpus import gpus_by_pid
 from ddpdoctor.hangs.meeting import Meeting, meeting_point_of
@@ -16,11 +16,12 @@ from ddpdoctor.model.job import Job
 from ddpdoctor.model.ranks import RankStates, SeenRank, by_state
 from ddpdoctor.model.report import Report
 from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.ranks.early_ranks import early_ranks
 from ddpdoctor.ranks.job_track import JobTrack
-from ddpdoctor.ranks.jobs import jobs_among
-from ddpdoctor.ranks.process_table import Work
+from ddpdoctor.ranks.jobs import RunningJob, jobs_among
 from ddpdoctor.run.decision import say
 from ddpdoctor.run.hook_records import HookRecords
+from ddpdoctor.run.last_seen import SECONDS_TO_DIE, SECONDS_TO_RAISE, LastSeen
 
 SECONDS_TO_SHARE_A_VERDICT = 10.0
 """How long a node that has the rank at fault waits for the others. One that hasn't waits for --hang-timeout."""
@@ -30,9 +31,17 @@ MIN_SECONDS_FOR_LAUNCHERS = 15.0
 """torchrun's rendezvous polls, and takes seconds even on one machine."""
 SECONDS_BETWEEN_CLOSE_LOOKS = 10.0
 SECONDS_FOR_FRAMES = 15.0
-SECONDS_TO_RAISE = 5.0
-SECONDS_TO_DIE = 45.0
-"""From a rank's timeout to the end of the job. torchrun gives the other ranks 30 s."""
+TICKS_OF_A_STANDSTILL = 3
+
+
+class Standstill(NamedTuple):
+    """A job that has finished no collective for --hang-timeout."""
+
+    report: Report
+    states: RankStates
+    """Those that the report was made from, of all nodes that took part."""
+    own_pids: Sequence[int]
+    """The job's processes, if the command runs other jobs too."""
 
 
 @dataclass
@@ -41,8 +50,12 @@ class Watched:
 
     track: JobTrack
     judged_at: float = -math.inf
-    hung_since: float | None = None
-    """The start of the standstill that has been reported."""
+    measured_at: float = -math.inf
+    settled_since: float | None = None
+    """The start of the standstill that needs no further report."""
+    reported_at: float | None = None
+    """When a standstill was reported, until the job moves again."""
+    moved_again_at: float | None = None
     is_being_judged: bool = False
     counts: Sequence[object] = ()
     """Each rank's counts of collectives, at the last look."""
@@ -57,19 +70,17 @@ class HangWatcher:
         timeout: float,
         catalog: Catalog,
         judge: Callable[[RankStates, Sequence[str]], Report],
-        on_report: Callable[[Report, Sequence[int]], None],
+        on_report: Callable[[Standstill], bool],
+        on_moving_again: Callable[[], None],
     ) -> None:
-        """`on_report` gets each report on a standstill until one says that it is a hang.
-
-        If the command runs several jobs, it also gets the processes of that one.
-        """
+        """`on_report` gets each report on a standstill, until it returns that it needs no more."""
         self.faults: list[str] = []
         self._folder, self._timeout, self._tick = folder, timeout, tick_seconds(timeout)
         self._catalog, self._judge, self._on_report = catalog, judge, on_report
+        self._on_moving_again = on_moving_again
         self._records = HookRecords(folder, self._tick)
         self._jobs: list[Watched] = []
-        self._latest: tuple[float, RankStates] | None = None
-        self._standstill: tuple[float, RankStates] | None = None
+        self.last_seen = LastSeen()
         self._had_left = 0
         self._lock = threading.RLock()
         self._stop = threading.Event()
@@ -82,15 +93,6 @@ class HangWatcher:
     def __exit__(self, *_: object) -> None:
         self._stop.set()
         self._thread.join()
-
-    def last_seen(self) -> RankStates | None:
-        """Where the ranks stood when all were last there, or in the standstill that ended just before."""
-        if self._latest is None or time.monotonic() - self._latest[0] > SECONDS_TO_DIE:
-            return None
-        looked_at, states = self._latest
-        if self._standstill and looked_at - self._standstill[0] < 2 * SECONDS_TO_RAISE:
-            states = self._standstill[1]
-        return replace(states, pid=None)
 
     def _guarded(self, function: Callable[..., None], *arguments: object) -> None:
         """Tell of the first fault at once, since a job that hangs has no end at which it could be told."""
@@ -117,60 +119,79 @@ class HangWatcher:
                 job.track.start_afresh()
             if not self._is_seen_to_advance(job):
                 self._look_at(job)
+            self._tell_if_it_moves_again(job)
 
     def _find_jobs(self) -> None:
         self._records.refresh()
         known, self._jobs = self._jobs, []
-        for job in jobs_among(self._records.candidates()):
+        for job in self._running_jobs():
             pids = {each.pid for each, _ in job.ranks}
             watched = next((each for each in known if pids & each.track.ranks.keys() and each not in self._jobs), None)
             if job.world_size != 1:
                 self._jobs.append(watched or Watched(JobTrack(job)))
                 self._jobs[-1].track.update(job)
 
+    def _running_jobs(self) -> list[RunningJob]:
+        candidates = list(self._records.candidates())
+        jobs, known_pids = jobs_among(candidates), {candidate.pid for candidate in candidates}
+        early = [rank for job in jobs for rank in early_ranks(job, known_pids)]
+        return jobs_among([*candidates, *early]) if early else jobs
+
     def _is_seen_to_advance(self, job: Watched) -> bool:
         """Whether its counts have moved, which spares it most of the closer looks. Those take the ranks' CPUs."""
         before, job.counts = job.counts, [self._records.value(pid, "counts") for pid in job.track.ranks]
         has_moved = any(old and new and old != new for old, new in zip(before, job.counts))
-        if has_moved:
-            job.track.start_afresh()
-        return (
-            has_moved and self._latest is not None and time.monotonic() - self._latest[0] < SECONDS_BETWEEN_CLOSE_LOOKS
-        )
+        if not has_moved:
+            return False
+        job.track.note_that_counts_moved()
+        self.last_seen.forget_the_standstill()
+        latest = self.last_seen.latest
+        return latest is not None and latest.age < SECONDS_BETWEEN_CLOSE_LOOKS
 
     def _look_at(self, job: Watched) -> None:
         track, now = job.track, time.monotonic()
         for pid, rank in track.ranks.items():
             counts = self._records.value(pid, "counts")
             rank.uses_nccl = bool(self._records.value(pid, "uses_nccl"))
-            cost = self._records.value(pid, "cost")
-            rank.look(self._records.dump, track.ranks, counts and tuple(counts), cost and Work(*cost))
+            rank.look(self._records.dump, counts and tuple(counts))
         if not _is_a_job(track):
             track.start_afresh()
             return
         still = now - track.still_since
-        self._remember(track, still)
         patience = max(self._timeout, MIN_SECONDS_FOR_LAUNCHERS if track.job.is_only_a_launcher else 0)
         is_due = still >= patience and now - job.judged_at >= self._timeout / 4
-        if is_due and job.hung_since != track.still_since and not job.is_being_judged:
+        is_due = is_due and job.settled_since != track.still_since and not job.is_being_judged
+        is_still = still >= TICKS_OF_A_STANDSTILL * self._tick
+        # Measuring costs more than a look, so it gets rarer as the standstill lasts.
+        if is_due or (is_still and now - job.measured_at >= min(still / 3, self._timeout / 6)):
+            job.measured_at = now
+            track.measure_work()
+        self._remember(track, is_still)
+        if is_due:
             job.is_being_judged = True
             threading.Thread(target=self._guarded, args=(self._judge_standstill, job), daemon=True).start()
 
-    def _remember(self, track: JobTrack, still: float) -> None:
+    def _leaving(self, track: JobTrack) -> int:
+        """How many ranks have ended or are exiting."""
+        return sum(bool(rank.has_ended or self._records.value(pid, "is_exiting")) for pid, rank in track.ranks.items())
+
+    def _remember(self, track: JobTrack, is_still: bool) -> None:
         """Keep the ranks' states for the case that the job dies. They are of no use once it has begun to."""
-        now, is_still = time.monotonic(), still >= 3 * self._tick
-        leaving = [pid for pid, rank in track.ranks.items() if rank.has_ended or self._records.value(pid, "is_exiting")]
-        has_just_lost_a_rank = self._latest and len(leaving) > self._had_left and now - self._latest[0] < SECONDS_TO_DIE
+        leaving, latest = self._leaving(track), self.last_seen.latest
+        has_just_lost_a_rank = latest is not None and leaving > self._had_left and latest.age < SECONDS_TO_DIE
         if has_just_lost_a_rank or (leaving and not is_still):
             return
-        states = self._states(track) if is_still else track.states(now)
-        self._latest, self._had_left = (now, states), len(leaving)
-        # A rank that has timed out works for a moment, as it unwinds and prints its traceback.
-        was_idle = (
-            self._standstill and not self._standstill[1].shows_progress and now - self._standstill[0] < SECONDS_TO_RAISE
-        )
-        if is_still and not (was_idle and states.shows_progress):
-            self._standstill = self._latest
+        self._had_left = leaving
+        self.last_seen.remember(self._states(track) if is_still else track.states(time.monotonic()), is_still)
+
+    def _tell_if_it_moves_again(self, job: Watched) -> None:
+        """A timeout also takes a rank out of its collective, so this waits to see that none exits."""
+        if job.reported_at is None or job.track.advanced_at <= job.reported_at:
+            return
+        job.moved_again_at = job.moved_again_at or time.monotonic()
+        if time.monotonic() - job.moved_again_at >= SECONDS_TO_RAISE and not self._leaving(job.track):
+            job.reported_at = job.moved_again_at = None
+            self._on_moving_again()
 
     def _states(self, track: JobTrack, with_gpus: bool = False) -> RankStates:
         gpus = gpus_by_pid(self._catalog) if with_gpus else None
@@ -185,28 +206,33 @@ class HangWatcher:
         """Judge a job that has stood still for too long, and pass the report on unless it has moved meanwhile."""
         track, since = job.track, job.track.still_since
         try:
-            report = self._report_on(track)
+            report, states = self._report_on(track)
             if report.findings and track.still_since == since and not track.has_ended and not self._stop.is_set():
-                job.hung_since = since if report.verdict == "not-ready" else None
-                self._on_report(report, [track.job.pid, *track.ranks] if len(self._jobs) > 1 else ())
+                own_pids = [track.job.pid, *track.ranks] if len(self._jobs) > 1 else []
+                job.reported_at, job.moved_again_at = time.monotonic(), None
+                is_settled = self._on_report(Standstill(report, states, own_pids))
+                job.settled_since = since if is_settled else None
         finally:
             job.judged_at, job.is_being_judged = time.monotonic(), False
 
-    def _report_on(self, track: JobTrack) -> Report:
+    def _report_on(self, track: JobTrack) -> tuple[Report, RankStates]:
         """Judge a job, together with its other nodes if it has any."""
         states = self._with_lines_of_collectives(self._states(track, with_gpus=True), track)
         report = self._judge(states, track.job.names())
         point = None if states.is_whole else meeting_point_of(track.job, Job())
         if point is None:
-            return report
+            return report, states
         has_the_rank = any(finding.severity == "error" and finding.ranks for finding in report.findings)
         seconds = min(SECONDS_TO_SHARE_A_VERDICT, self._timeout) if has_the_rank else self._timeout
         meeting = Meeting(point, lambda: self._latest_of(states, track), seconds, 0)
-        return meeting.with_its_trouble(self._judge(meeting.hold(), track.job.names()))
+        all_nodes = meeting.hold()
+        return meeting.with_its_trouble(self._judge(all_nodes, track.job.names())), all_nodes
 
     def _latest_of(self, judged: RankStates, track: JobTrack) -> RankStates:
-        """The states for other nodes, which may come much later. Those that were judged hold until a rank advances."""
-        return judged if time.monotonic() - track.still_since >= self._timeout else self._states(track)
+        """The states for other nodes, which may come much later. Those that were judged hold until a rank stirs."""
+        latest = self._states(track)
+        has_stirred = len(latest.with_signs_of_life()) > len(judged.with_signs_of_life())
+        return judged if latest.is_overdue and not has_stirred else latest
 
     def _with_lines_of_collectives(self, states: RankStates, track: JobTrack) -> RankStates:
         """Have ranks on NCCL say where they called each collective, since they stand elsewhere, unless one works."""

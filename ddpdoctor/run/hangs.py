@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Callable, Sequence
 
 from ddpdoctor.diagnosis.verdict import is_complete, rebuilt
-from ddpdoctor.hangs.report import hang_report, with_ranks
+from ddpdoctor.hangs.report import causes_in, hang_report, with_ranks
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case
-from ddpdoctor.model.ranks import RankStates
+from ddpdoctor.model.ranks import RankStates, SeenRank, named
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.signature import Tier
 from ddpdoctor.output.delivery import Destination
@@ -21,7 +21,7 @@ from ddpdoctor.output.terminal import write_findings, write_report
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.run.decision import RunFlags, say
 from ddpdoctor.run.end_job import end_job
-from ddpdoctor.run.hang_watch import HangWatcher
+from ddpdoctor.run.hang_watch import HangWatcher, Standstill
 
 KILLED_EXIT = 124
 """As `timeout` has it."""
@@ -41,12 +41,17 @@ class HangHandler:
         output: Destination,
         case: Callable[[], Case],
     ) -> None:
-        self.watcher = HangWatcher(folder, flags.hang_timeout, catalog, self._judge, self._on_report)
+        self.watcher = HangWatcher(
+            folder, flags.hang_timeout, catalog, self._judge, self._on_report, self._on_moving_again
+        )
         self.command_pid: int | None = None
         self.killed_for: Report | None = None
         self._flags, self._options, self._catalog, self._output, self._case = flags, options, catalog, output, case
         self._reports: dict[str, Report] = {}
         """The latest one that was printed, by its first finding's code."""
+        self._awaits_movement = False
+        """The last thing that was said is that the job makes no progress."""
+        self._has_said_it_hangs = False
         self._acting = threading.Lock()
 
     def wait_for_the_kill(self) -> None:
@@ -56,45 +61,77 @@ class HangHandler:
 
     def after_cancelling(self) -> Report | None:
         """The report on where the ranks stood when the job was told to stop, if any were seen."""
-        states = self.watcher.last_seen()
+        states = self.watcher.last_seen.now()
         report = self._judge(states) if states else None
         if states and report and states.still_seconds < min(MIN_STILL_SECONDS, self._flags.hang_timeout):
             return rebuilt(report, (), (), complete=states.shows_progress)
         return report
 
     def added_to(self, report: Report, has_failed: bool) -> Report:
-        """The last report, with where the ranks stood if the job failed, and else with the hangs that it got over."""
-        states = self.watcher.last_seen()
-        if has_failed and states and states.still_seconds:
-            # A lost connection or a bare exit code says that a rank died, and a pause before that need not be why.
-            has_timed_out = states.is_overdue or any(each.tier < Tier.ECHO for each in report.findings[:1])
-            hang = self._judge(states)
-            return with_ranks(report, hang if has_timed_out and states.watched_seconds else replace(hang, findings=()))
+        """The last report, with the hang that made the job fail, or else with the waits that it got over."""
+        if has_failed:
+            hang = self._hang_that_caused(report)
+            return with_ranks(report, hang) if hang else report
+        self._on_moving_again()
         passed = [replace(each.findings[0], severity="warning") for each in self._reports.values()]
         return rebuilt(report, [*report.findings, *passed], (), complete=is_complete(report))
+
+    def _hang_that_caused(self, failure: Report) -> Report | None:
+        """The report on the job's last standstill, if that explains its failure. Else the ranks have moved on since."""
+        states = self.watcher.last_seen.before_a_timeout()
+        if states is None or not states.watched_seconds:
+            return None
+        # A lost connection or a bare exit code says that a rank died, and a pause before that need not be why.
+        has_timed_out = states.is_overdue or any(finding.tier < Tier.ECHO for finding in failure.findings[:1])
+        hang = self._judge(states)
+        return hang if has_timed_out and causes_in(hang, failure) else None
 
     def _judge(self, states: RankStates, names: Sequence[str] = ()) -> Report:
         return hang_report(states, self._case(), self._options, self._catalog, names)
 
-    def _on_report(self, report: Report, own_pids: Sequence[int]) -> None:
+    def _on_report(self, standstill: Standstill) -> bool:
+        """Print what is new, and end the job if that is due. Return whether this standstill needs no further report."""
+        report = standstill.report
         with self._acting:
             is_new = report.findings[0].code not in self._reports
             self._reports[report.findings[0].code] = report
             if report.verdict == "not-ready":
-                self._on_hang(report, own_pids)
-            elif is_new and report.verdict == "incomplete":
-                write_report(report, sys.stderr, self._output.verbose)
-            elif is_new:
-                write_findings(report.findings, sys.stderr, self._output.verbose)
+                return self._on_hang(standstill)
+            if is_new:
+                self._publish(report)
+            return False
 
-    def _on_hang(self, report: Report, own_pids: Sequence[int]) -> None:
-        """`own_pids` are the job's processes, if the command has others, which are then left alone."""
-        write_report(report, sys.stderr, self._output.verbose)
-        with contextlib.suppress(UsageError):  # The last report will say so.
-            self._output.save(report)  # The scheduler may kill the doctor with the job.
-        if self._flags.kills_on_hang and self.command_pid:
+    def _on_hang(self, standstill: Standstill) -> bool:
+        alive = standstill.states.with_signs_of_life()
+        if self._flags.kills_on_hang and self.command_pid and not alive:
+            self._publish(standstill.report)
             say("ddpdoctor: ending the job, as --on-hang kill asks.")
-            self.killed_for = report
-            end_job(own_pids or [self.command_pid])
+            self.killed_for = standstill.report
+            end_job(standstill.own_pids or [self.command_pid])
+            return True
+        if not self._has_said_it_hangs:
+            self._has_said_it_hangs = True
+            self._publish(standstill.report)
+            say(f"ddpdoctor: the job is left running. {self._why_it_is_left_running(alive)}")
+        return not self._flags.kills_on_hang
+
+    def _why_it_is_left_running(self, alive: Sequence[SeenRank]) -> str:
+        if not alive:
+            return "`--on-hang kill` would end it."
+        who, signs = named([rank.who for rank in alive]), alive[0].state.describe_life() or "work"
+        return f"`--on-hang kill` ends no job with signs of life, and there are some on {who}: {signs}."
+
+    def _publish(self, report: Report) -> None:
+        """Print a report, and save it now, since the scheduler may kill the doctor with the job."""
+        self._awaits_movement = True
+        if report.verdict == "warnings":
+            write_findings(report.findings, sys.stderr, self._output.verbose)
         else:
-            say("ddpdoctor: the job is left running. `--on-hang kill` would end it.")
+            write_report(report, sys.stderr, self._output.verbose)
+        with contextlib.suppress(UsageError):  # The last report will say so.
+            self._output.save(report)
+
+    def _on_moving_again(self) -> None:
+        if self._awaits_movement:
+            say("ddpdoctor: the job moved again after that wait.")
+        self._awaits_movement = self._has_said_it_hangs = False

@@ -17,13 +17,13 @@ from ddpdoctor.model.frames import Frame
 from ddpdoctor.model.ranks import GroupProgress
 from ddpdoctor.ranks import flight_records, py_spy
 from ddpdoctor.ranks.jobs import Candidate
-from ddpdoctor.ranks.places import choose_stack, is_worker
+from ddpdoctor.ranks.places import is_worker
 from ddpdoctor.ranks.plain_pickle import load_plain
 from ddpdoctor.ranks.process_table import is_asleep, read_process
-from ddpdoctor.ranks.py_spy import Dump
+from ddpdoctor.ranks.py_spy import Dump, dump_of
 from ddpdoctor.ranks.stack_text import last_stack_in
+from ddpdoctor.run.job_folder import files_in
 
-SUFFIXES = ("rank", "flight", "stacks", "draft")
 MIN_STALE_SECONDS = 2.0
 EXITING = Dump((Frame("<python>/threading.py", 0, "_shutdown"),))
 
@@ -61,18 +61,14 @@ class HookRecords:
         self._host = socket.gethostname()
 
     def refresh(self) -> None:
-        """Read the files anew, and remove those of processes that have ended, as workers do with each epoch."""
-        for pid in [int(name[:-5]) for name in os.listdir(self._folder) if name.endswith(".rank")]:
+        """Read the files anew, and forget the processes that have ended, as workers do with each epoch."""
+        self._hooked = {pid: hooked for pid, hooked in self._hooked.items() if hooked.process.is_running()}
+        for pid in [int(file.name[:-5]) for file in files_in(self._folder) if file.name.endswith(".rank")]:
             try:
                 with open(self._path(pid, "rank"), "rb") as file:
                     record, modified = json.load(file), os.fstat(file.fileno()).st_mtime_ns
                 if record["host"] == self._host or pid in self._hooked:
                     self._take(pid, record, modified)
-            except psutil.NoSuchProcess:
-                self._hooked.pop(pid, None)
-                for suffix in SUFFIXES:
-                    with contextlib.suppress(OSError):
-                        os.remove(self._path(pid, suffix))
             except (OSError, psutil.Error):
                 continue  # On Windows, a file can't be opened while it is being replaced.
 
@@ -101,18 +97,20 @@ class HookRecords:
         """Where a process stands. If its thread doesn't run, that comes from faulthandler, or else from py-spy."""
         hooked = self._hooked.get(pid)
         reading = read_process(hooked.process) if hooked else None
-        if hooked is None or reading is None:
+        if hooked is None:
+            return py_spy.dump(pid)
+        if reading is None:
             return None
         if hooked.record.get("is_exiting"):
             return EXITING
         stacks = [tuple(Frame(*frame) for frame in stack) for stack in hooked.record["stacks"]]
         if reading.is_stopped:
             hooked.written_at = time.monotonic()
-            return py_spy.dump(pid) or Dump(choose_stack(stacks))
+            return py_spy.dump(pid) or dump_of(stacks)
         if time.monotonic() - hooked.written_at > self._stale_seconds:
             return self._dump_of_one_that_holds_the_gil(hooked)
         is_new, hooked.was_read = not hooked.was_read, True
-        return Dump(choose_stack(stacks), holds_gil=False) if stacks[0] and is_new else None
+        return dump_of(stacks)._replace(holds_gil=False) if stacks[0] and is_new else None
 
     def flight_records(self, pid: int) -> Flight:
         """What a rank's flight recorder holds, if it has dumped that since it last moved."""
@@ -144,8 +142,6 @@ class HookRecords:
             process = psutil.Process(pid)
             self._hooked[pid] = Hooked(process, tuple(parent.pid for parent in process.parents()))
         hooked = self._hooked[pid]
-        if not hooked.process.is_running():
-            raise psutil.NoSuchProcess(pid)
         if (record, modified) != (hooked.record, hooked.modified):
             hooked.is_mute = record == hooked.record
             hooked.record, hooked.modified, hooked.written_at = record, modified, time.monotonic()

@@ -58,7 +58,7 @@ if dist.get_rank() == 0:
 def attach_figure():
     with tempfile.TemporaryDirectory() as folder, Job(torchrun("worker", 5, ranks=8), Path(folder)) as hung:
         command = [DOCTOR, "attach", str(hung.ready(8).process.pid)]
-        times = medians(3, attach=lambda: seconds(command, exit_code=1), torch=lambda: seconds(IMPORT_TORCH))
+        times = medians(3, attach=lambda: seconds(command, exit_code=3), torch=lambda: seconds(IMPORT_TORCH))
     return ratio(
         "attach on 8 ranks, beyond its 10 s of watching / import torch",
         times["attach"] - WATCH_SECONDS,

@@ -16,7 +16,11 @@ from tests.lab.hangs import HANGING, Job, line_of, under_run, verdict
 pytestmark = pytest.mark.gpu
 
 HANG_TIMEOUT, WATCH = 10, 5
-STUCK = [*((each, "rank-stuck") for each in ("worker", "lock", "gil", "input", "late")), ("stopped", "rank-stopped")]
+STUCK = [
+    *((scenario, "rank-stuck") for scenario in ("worker", "lock", "input", "late")),
+    ("gil", "rank-busy"),
+    ("stopped", "rank-stopped"),
+]
 
 
 @pytest.fixture
@@ -72,16 +76,18 @@ def shows_an_idle_gpu(run):
 def test_both_name_the_rank_and_its_line(start, ranks, scenario, code):
     with start(scenario, 1) as job:
         job.ready(ranks)
-        if scenario == "late":  # The others are ready before they start CUDA, and so don't wait yet.
-            job.hang_report()
-        attached, watched = saved(job.attach(seconds=WATCH), "attach"), job.hang_report()
+        if scenario == "gil":
+            job.wait_until(lambda: f"hanging.py:{line_of(scenario)}" in job.output)
+        # In "late" the others are ready before they start CUDA, and so don't wait yet.
+        watched = job.hang_report(warning={"late": (code, [1]), "gil": ()}.get(scenario))
+        attached = saved(job.attach(seconds=WATCH), "attach")
 
     def assert_named(run):
         if scenario == "gil" and not shows_an_idle_gpu(run) and not verdict(run)[1]:
             # It spins as a wait for the GPU does, and can't write its flight records. Its line is still shown.
             assert verdict(run)[0] == "collective-stalled"
             assert f"hanging.py:{line_of(scenario)}" in run.report["findings"][0]["summary"]
-            assert run.errors if run is watched else run.exit_code == 3  # `attach` has watched too briefly to tell.
+            assert run.errors == []
         else:
             assert verdict(run) == (code, [1], line_of(scenario))
 
@@ -94,7 +100,7 @@ def test_both_name_the_rank_and_its_line(start, ranks, scenario, code):
 def test_different_collectives_get_no_innocent_rank_named(machine, backend, start, ranks, scenario, tmp_path):
     with start(scenario, 1) as job:
         attached = saved(job.ready(ranks).attach(seconds=WATCH), "attach")
-        job.wait_until(lambda: (tmp_path / "run.json").exists() or job.process.poll() is not None)
+        job.wait_until(lambda: "The job hangs" in job.output or job.process.poll() is not None)
         if backend == "nccl" and job.process.poll() == 0:
             pytest.skip("NCCL's barrier is an all-reduce, and here it passed for DDP's")
         watched = job.hang_report()

@@ -19,41 +19,89 @@ def hang(scenario, culprit, code, marks=matrix, start=torchrun, ranks=3, **expec
 
 
 HANGS = [
-    hang("worker", 1, "rank-stuck", lab, says="sample.jpg"),
-    hang("sleep", 0, "rank-stuck", start=spawn, ranks=2),
+    hang("worker", 1, "rank-stuck", lab, says="sample.jpg", attach_exits=3),
     hang("lock", 2, "rank-stuck", says="waiting for a lock"),
-    hang("file", 0, "rank-stuck", says="waiting for a file"),
+    hang("file", 0, "rank-stuck", says="waiting for a file", attach_exits=3),
     hang("input", 1, "rank-stuck", says="waiting for input"),
     hang("debugger", 2, "rank-stuck", says="in a debugger"),
-    hang("gil", 1, "rank-stuck", ranks=2, says="spinning"),
-    hang("gil-wanted", 1, "rank-stuck", lab, ranks=2, says="spinning"),
-    hang("gil-asleep", 0, "rank-stuck"),
-    hang("prints", 2, "rank-stuck"),
-    hang("monitored", 1, "rank-stuck"),
     hang("stopped", 1, "rank-stopped"),
     hang("exits", 2, "rank-exited"),
     hang("exits", 1, "rank-exited", start=spawn),
-    hang("late", 1, "rank-stuck", says="waiting in init_process_group"),
-    hang("late", 0, "rank-stuck", start=spawn),
     hang("barrier", 0, "collective-mismatch", start=spawn),
     hang("barrier", 1, "collective-mismatch"),
     hang("one-batch-more", 2, "uneven-batches"),
     hang("one-batch-less", 0, "uneven-batches"),
-    hang("subgroup", 2, "rank-stuck"),
 ]
+LIKE_HEALTHY_WAITS = [
+    hang("sleep", 0, "rank-stuck", start=spawn, ranks=2, says="may return by itself"),
+    hang("gil-asleep", 0, "rank-stuck"),
+    hang("late", 1, "rank-stuck", says="waiting in init_process_group"),
+    hang("late", 0, "rank-stuck", start=spawn),
+    hang("subgroup", 2, "rank-stuck"),
+    hang("gil", 1, "rank-busy", ranks=2, says="computing on one line"),
+    hang("gil-wanted", 1, "rank-busy", lab, ranks=2, says="computing on one line"),
+    hang("prints", 2, "rank-busy", says="data read or written"),
+    hang("monitored", 1, "rank-busy", says="waiting for a lock"),
+]
+"""These never end either, but measure the same as a healthy job's sleep, computation or helper thread."""
 
 
 @pytest.mark.parametrize(("scenario", "culprit", "code", "start", "ranks", "expected"), HANGS)
 def test_both_name_the_rank_and_its_line(tmp_path, scenario, culprit, code, start, ranks, expected):
     with Job(under_run(start(scenario, culprit, ranks)), tmp_path) as job:
         attached = job.ready(ranks).attach()
-        assert attached.exit_code == 1, attached.out + attached.err
+        assert attached.exit_code == expected.get("attach_exits", 1), attached.out + attached.err
         for run in (attached, job.hang_report()):
             assert verdict(run) == (code, [culprit], line_of(scenario))
             assert expected.get("says", "") in run.finding(code)["summary"]
         assert job.process.poll() is None
         job.wait_until(lambda: "left running" in job.output)
         assert job.output.count("The job hangs") == 1
+
+
+@pytest.mark.parametrize(("scenario", "culprit", "code", "start", "ranks", "expected"), LIKE_HEALTHY_WAITS)
+def test_both_warn_with_the_rank_and_its_line(tmp_path, scenario, culprit, code, start, ranks, expected):
+    right = (code, [culprit], line_of(scenario))
+    with Job(under_run(start(scenario, culprit, ranks), "--on-hang=kill"), tmp_path) as job:
+        watched = job.ready(ranks).hang_report(warning=right)
+        attached = job.attach()
+        assert attached.exit_code == 3, attached.out + attached.err
+        for run in (attached, watched):
+            assert verdict(run) == right
+            assert expected.get("says", "") in run.finding(code)["summary"]
+        assert job.process.poll() is None
+        assert "The job hangs" not in job.output
+
+
+@lab
+def test_a_hang_is_not_killed_while_a_rank_has_work_to_finish(tmp_path):
+    with Job(under_run(torchrun("lock-while-saving", 1, ranks=2), "--on-hang=kill", seconds=3), tmp_path) as job:
+        job.ready(2).wait_until(lambda: "ends no job with signs of life" in job.output)
+        assert job.process.poll() is None
+        (tmp_path / "stop").touch()
+        assert job.finish() == 124
+
+
+CRASHES_AFTER_A_SLOW_START = """
+import os, time, torch.distributed as dist
+open("ready-" + os.environ["RANK"], "w").close()
+while os.environ["RANK"] == "1" and not os.path.exists("ready-0"):
+    time.sleep(0.1)
+time.sleep(6 * int(os.environ["RANK"]))
+dist.init_process_group("gloo")
+dist.barrier()
+raise KeyError("labels")
+"""
+
+
+@lab
+@pytest.mark.parametrize("seconds", [2, 120], ids=["reported", "not reported"])
+def test_a_crash_is_not_shown_with_a_wait_that_had_ended(tmp_path, seconds):
+    (tmp_path / "job.py").write_text(CRASHES_AFTER_A_SLOW_START)
+    with Job(under_run([*torchrun("", 0, ranks=2)[:-3], "job.py"], seconds=seconds), tmp_path) as job:
+        assert job.finish() == 1
+        assert job.hang_report().codes == ["user-code-error"]
+        assert job.hang_report().report["tables"] == []
 
 
 @matrix
@@ -85,7 +133,7 @@ def test_a_rank_that_was_never_started_is_not_blamed(tmp_path):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 3}
     both = ["sh", "-c", f"for r in 0 1; do RANK=$r {sys.executable} {HANGING} never-starts 2 & done; wait"]
     with Job(under_run(both), tmp_path, env) as job:
-        for run in (job.hang_report(), job.attach()):
+        for run in (job.hang_report(warning=("ranks-missing",)), job.attach()):
             assert verdict(run)[:2] == ("ranks-missing", [])
             assert "Rank 2 of 3 was not seen" in run.finding("ranks-missing")["summary"]
 
@@ -95,7 +143,8 @@ def test_a_launcher_whose_other_node_never_comes(tmp_path):
     flags = ["--nnodes=2", "--node-rank=0", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = [sys.executable, "-m", "torch.distributed.run", *flags, HANGING, "sleep", 0]
     with Job(under_run(["sh", "-c", '"$@"', "-", *command]), tmp_path) as job:
-        assert verdict(job.hang_report())[:2] == verdict(job.attach())[:2] == ("ranks-missing", [])
+        for run in (job.hang_report(warning=("ranks-missing",)), job.attach()):
+            assert verdict(run)[:2] == ("ranks-missing", [])
 
 
 @matrix
@@ -142,7 +191,7 @@ def test_on_other_releases(lab_python, tmp_path, python, scenario, code):
 @matrix
 @pytest.mark.parametrize(
     ("torch", "scenario", "code"),
-    [("1.7.1", "lock", "rank-stuck"), ("2.4.1", "gil", "rank-stuck"), ("2.14.1", "barrier", "collective-mismatch")],
+    [("1.7.1", "lock", "rank-stuck"), ("2.4.1", "gil", "rank-busy"), ("2.14.1", "barrier", "collective-mismatch")],
 )
 def test_under_windows_python(windows, tmp_path, torch, scenario, code):
     python = windows(torch)
@@ -157,12 +206,14 @@ def test_under_windows_python(windows, tmp_path, torch, scenario, code):
     ]
     job = [python.executable, "Z:" + str(HANGING), scenario, 1, "spawn", 3]
     with Job([python.launcher, "-m", "ddpdoctor", "run", *flags, "--", *job], tmp_path, python.environment()) as job:
-        assert verdict(job.hang_report()) == (code, [1], line_of(scenario))
-        assert job.finish() == 124
+        right = (code, [1], line_of(scenario))
+        assert verdict(job.hang_report(warning=right)) == right
+        if code != "rank-busy":
+            assert job.finish() == 124
 
 
-def healthy(scenario, culprit, note, marks=matrix):
-    return pytest.param(scenario, culprit, note, marks=marks, id=scenario)
+def healthy(scenario, culprit, note):
+    return pytest.param(scenario, culprit, note, marks=lab, id=scenario)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +223,7 @@ def healthy(scenario, culprit, note, marks=matrix):
         healthy("sleepy-steps", 0, None),
         healthy("pipeline", 1, None),
         healthy("slow", 2, "slow-rank"),
-        healthy("evaluating", 0, "rank-busy", lab),
+        healthy("evaluating", 0, "rank-busy"),
         healthy("saving", 0, "rank-busy"),
         healthy("downloading", 0, "rank-busy"),
         healthy("compiling", 0, "rank-busy"),

@@ -82,10 +82,24 @@ class Job(contextlib.AbstractContextManager):
     def attach(self, *flags, seconds=3, **options):
         return examine("attach", self.process.pid, f"--watch={seconds}", *flags, **options)
 
-    def hang_report(self, name="run.json"):
-        """What `run` has saved, once it has."""
-        self.wait_until((self.folder / name).exists)
-        return Run(1, (self.folder / name).read_text(), self.output)
+    def hang_report(self, name="run.json", warning=None):
+        """What `run` has saved, once that has an error or the `warning`, given as the start of a `verdict`.
+
+        A slow start may get another warning first.
+        """
+
+        def saved():
+            return Run(1, (self.folder / name).read_text(), self.output)
+
+        def is_final():
+            if self.process.poll() is not None:
+                return True
+            if warning is None:
+                return saved().report["verdict"] == "not-ready"
+            return verdict(saved())[: len(warning)] == warning
+
+        self.wait_until(lambda: (self.folder / name).exists() and is_final())
+        return saved()
 
     def finish(self):
         self.wait_until(lambda: self.process.poll() is not None)

@@ -57,3 +57,9 @@ def test_plain_multiprocessing_gives_no_rank_that_its_code_does_not_name():
 def test_a_script_whose_name_starts_like_a_launchers_is_a_rank():
     for program in ("deepspeed_train.py", "torchrun_main.py"):
         assert ranks_of(*(process(10 + each, program=program, **rank(each)) for each in (0, 1))) == [{10: 0, 11: 1}]
+
+
+def test_a_forked_ranks_child_has_inherited_its_index_and_is_no_rank():
+    ranks = [process(11 + index, 10, numbers={"index": index}, group=True) for index in (0, 1)]
+    child = process(13, 11, 10, numbers={"index": 0})
+    assert ranks_of(process(10), *ranks, child) == [{11: 0, 12: 1}]

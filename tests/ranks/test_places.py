@@ -65,8 +65,8 @@ for epoch in range(3):
 def test_a_statement_is_read_whole_with_its_loops(tmp_path, encoding, newline):
     path = tmp_path / "train.py"
     path.write_bytes(SOURCE.replace("\n", newline).encode(encoding))
-    assert statement_at(str(path), 4) == ("total = add( 1, )", ((1, 11, False, True), (2, 5, True, True)))
-    assert statement_at(str(path), 11) == ("retry()", ((1, 11, False, True), (7, 11, False, False)))
+    assert statement_at(str(path), 4) == ("total = add( 1, )", ((1, 11, True), (2, 5, True)))
+    assert statement_at(str(path), 11) == ("retry()", ((1, 11, True), (7, 11, False)))
     assert statement_at(str(path), 1).text == "for epoch in range(3):"
 
 
@@ -87,3 +87,16 @@ def test_in_a_backward_pass_autograds_own_thread_tells_and_a_loggers_does_not():
 def test_windows_standard_library_is_not_the_users_code(module):
     stack = (Frame("D:\\work\\train.py", 7), Frame(f"D:\\tools\\py\\Lib\\{module}", 1))
     assert place_of(stack).line == "train.py:7"
+
+
+@pytest.mark.parametrize(
+    ("innermost", "doing"),
+    [
+        ("_create_nccl2_process_group", "waiting in NCCL's start-up"),
+        ("_store_based_barrier", "waiting in init_process_group"),
+    ],
+)
+def test_from_torch_2_15_nccl_starts_after_the_rendezvous(innermost, doing):
+    c10d = f"{SITE}/torch/distributed/distributed_c10d.py"
+    stack = (Frame("/p/train.py", 3), Frame(c10d, 1, "init_process_group"), Frame(c10d, 2, innermost))
+    assert place_of(stack).describe() == doing

@@ -1,5 +1,6 @@
-"""What the looks at a real, busy process say of a rank on a GPU."""
+"""What the looks at a real process say of a rank."""
 
+import contextlib
 import subprocess
 import sys
 import time
@@ -9,10 +10,21 @@ import pytest
 
 from ddpdoctor.logs import Frame
 from ddpdoctor.model.ranks import Collective, GroupProgress, RankProcess
+from ddpdoctor.ranks import py_spy
 from ddpdoctor.ranks.py_spy import Dump
 from ddpdoctor.ranks.track import RankTrack
+from ddpdoctor.ranks.work import Machine
 
 ALL_REDUCE = (Collective(7, "all_reduce"),)
+
+
+def watch(track, dump):
+    """Look twice. Without a `dump`, py-spy reads the stacks."""
+    for pause in (0.5, 0):
+        machine = Machine()
+        track.measure_work(machine, machine.descendants(track.process.pid, other_ranks=()))
+        track.look(lambda pid: dump or py_spy.dump(pid))
+        time.sleep(pause)
 
 
 @pytest.fixture(scope="module")
@@ -39,31 +51,83 @@ def test_a_busy_rank_on_a_gpu_may_be_waiting_unless_its_collectives_have_finishe
     dump = Dump((Frame(str(script), 1, "<module>"),), holds_gil=False)
     track = RankTrack(busy, RankProcess(rank=0))
     track.uses_nccl, track.groups = True, (progress,)
-    for _ in range(2):
-        track.look(lambda pid: dump, other_ranks=())
-        time.sleep(0.3)
+    watch(track, dump)
     assert track.state(start=0).motion == motion
+
+
+def test_a_rank_that_spins_while_it_waits_for_its_gpu_shows_no_sign_of_life(busy, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("loss.item()\n")
+    track = RankTrack(busy, RankProcess(rank=0))
+    track.uses_nccl = True
+    watch(track, Dump((Frame(str(script), 1, "<module>"),), holds_gil=False))
+    assert track.state(start=0).signs_of_life == ()
+
+
+@contextlib.contextmanager
+def blocked_in(folder, source):
+    """Give the state of a real process that has run this source, and is blocked in its last line."""
+    setup = "import multiprocessing, os, socket, subprocess, threading, time\n"
+    *before, last = source.split("\n")
+    (folder / "job.py").write_text("\n".join([setup, *before, "print(flush=True)", last]))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, folder / "job.py"], cwd=folder, **pipes) as child:
+        process = psutil.Process(child.pid)
+        try:
+            child.stdout.readline()
+            while process.status() != psutil.STATUS_SLEEPING:
+                time.sleep(0.05)
+            time.sleep(0.3)
+            track = RankTrack(process, RankProcess(rank=0))
+            watch(track, None)
+            yield track.state(start=0)
+        finally:
+            for member in (*process.children(recursive=True), process):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+FOR_EVER = "threading.Event().wait()"
+IN_A_THREAD = "threading.Thread(target=lambda: {}).start()\n" + FOR_EVER
+LISTENER = "listener = socket.create_server(('127.0.0.1', 0))\n"
 
 
 @pytest.mark.parametrize(
-    ("lines", "counts", "motion"),
+    ("source", "may_return"),
     [
-        pytest.param(9, None, "working", id="a loop that may train"),
-        pytest.param(9, (7,), "still", id="counts show that it doesn't"),
-        pytest.param(1, None, "still", id="a loop that polls"),
+        pytest.param(FOR_EVER, False, id="an event"),
+        pytest.param(IN_A_THREAD.format(FOR_EVER), False, id="two threads in a deadlock"),
+        pytest.param("os.mkfifo('pipe')\nopen('pipe')", False, id="a named pipe"),
+        pytest.param("input()", False, id="a prompt with no terminal"),
+        pytest.param("os.dup2(os.openpty()[1], 0)\ninput()", True, id="a prompt on a terminal"),
+        pytest.param("threading.Event().wait(99)", True, id="an event with a timeout"),
+        pytest.param("semaphore = multiprocessing.Semaphore(0)\nwith semaphore: pass", True, id="a shared lock"),
+        pytest.param(IN_A_THREAD.format("time.sleep(99)"), True, id="a thread that sleeps"),
+        pytest.param(LISTENER + "listener.accept()", True, id="a socket"),
+        pytest.param("time.sleep(99)", True, id="a sleep"),
     ],
 )
-def test_on_nccl_only_counts_show_that_a_loop_with_a_pause_calls_no_collective(tmp_path, lines, counts, motion):
-    script = tmp_path / "train.py"
-    script.write_text("while not done:\n    time.sleep(0.05)\n" + "    step()\n" * lines)
-    dump = Dump((Frame(str(script), 2, "<module>"),), holds_gil=False)
-    command = [sys.executable, "-c", "print(flush=True); input()"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        child.stdout.readline()
-        track = RankTrack(psutil.Process(child.pid), RankProcess(rank=0))
-        track.uses_nccl = True
-        for _ in range(2):
-            time.sleep(0.3)
-            track.look(lambda pid: dump, other_ranks=(), counts=counts)
-        child.kill()
-    assert track.state(start=0).motion == motion
+def test_only_a_wait_that_nothing_can_end_is_final(tmp_path, source, may_return):
+    with blocked_in(tmp_path, source) as state:
+        assert state.signs_of_life == ()
+        assert state.may_return == may_return
+
+
+SENDER = LISTENER + "sender = socket.create_connection(listener.getsockname())\n"
+REPEATEDLY = "[({}, time.sleep(0.05)) for _ in range(9999)]"
+
+
+@pytest.mark.parametrize(
+    ("source", "sign"),
+    [
+        pytest.param(SENDER + IN_A_THREAD.format(REPEATEDLY.format("sender.send(b'.')")), "bytes", id="a socket"),
+        pytest.param(IN_A_THREAD.format(REPEATEDLY.format("os.write(1, b'.')")), "bytes", id="a pipe"),
+        pytest.param(
+            "subprocess.Popen('while sleep 0.05; do echo; done', shell=True)\n" + FOR_EVER, "subprocess", id="a child"
+        ),
+        pytest.param("while True: time.sleep(0.05)", "python", id="a loop that polls"),
+    ],
+)
+def test_a_few_bytes_or_wakeups_are_a_sign_of_life(tmp_path, source, sign):
+    with blocked_in(tmp_path, source) as state:
+        assert sign in state.signs_of_life

@@ -120,7 +120,6 @@ class Reporter:
         self._counts: list[int] = []
         self._counts_move = False
         self._still_since = time.monotonic()
-        self._written = 0
         self._has_given_frames = False
         self._longest_pause = 0.0
         self._flight_at: float | None = None
@@ -129,6 +128,8 @@ class Reporter:
     def run(self) -> None:
         """Write a record at each tick. No fault in it reaches the job."""
         collector.pause()
+        with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
+            name.write("ddpdoctor")  # By that name, the doctor tells this thread's work from the rank's.
         never_free = _thread.allocate_lock()  # A test of the job's may have replaced time.sleep.
         never_free.acquire()
         sleep = functools.partial(never_free.acquire, True, self._tick)
@@ -182,7 +183,7 @@ class Reporter:
         self._ticks += 1
         record = {"tick": self._ticks, "numbers": self.numbers, "has_group": self.has_group, "stacks": stacks}
         record.update(self._progress() if self.has_group else {})
-        return {**self._fixed, **record, **self._gil.record(), "cost": [time.thread_time(), self._written]}
+        return {**self._fixed, **record, **self._gil.record()}
 
     def _note_spawn_index(self, frame: Any) -> None:
         while frame:
@@ -235,7 +236,7 @@ class Reporter:
 
     def _replace(self, suffix: str, data: bytes) -> None:
         with open(f"{self._files}.draft", "wb") as file:
-            self._written += file.write(data)
+            file.write(data)
         os.replace(f"{self._files}.draft", f"{self._files}.{suffix}")
 
 

@@ -16,6 +16,8 @@ ADVANCING = replace(BACKWARD, motion="advancing", waits="often")
 READING = at(31, "file", source="image = Image.open(path)", file="/mnt/nfs/0412.jpg")
 LOADING = at(11, "batch", source="for batch in loader:", worker=READING.place)
 ASLEEP, LOCKED, GONE = at(12, "sleep"), at(13, "lock"), RankState("gone")
+POLLING = at(12, "sleep", signs_of_life=("python",), may_return=True)
+AT_A_SOCKET = at(12, "network", source="reply = session.post(url)", may_return=True)
 MEETING = at(3, "rendezvous", "init_process_group")
 EVALUATING = at(18, "code", source="evaluate(model)", motion="working")
 ITEM = at(16, "gpu", source="loss.item()", on_gpu=True)
@@ -38,7 +40,7 @@ CASES = {
     "healthy": Quiet(job_makes_progress, machine(job(ADVANCING, ADVANCING))),
     "all compute": Quiet(job_makes_progress, machine(job(EVALUATING, EVALUATING))),
     "a worker reads a file": fires(
-        [BACKWARD] * 5 + [LOADING] + [BACKWARD] * 2, "rank-stuck", (5,), still_seconds=250.0
+        [BACKWARD] * 5 + [LOADING] + [BACKWARD] * 2, "rank-stuck", (5,), still_seconds=250.0, is_overdue=True
     ),
     "stopped": fires([BACKWARD, replace(ASLEEP, process="stopped")], "rank-stopped", (1,)),
     "gone": fires([BACKWARD, GONE], "rank-exited", (1,)),
@@ -58,7 +60,7 @@ CASES = {
     "some out of sight": fires(
         [BACKWARD, BACKWARD, None, None], "collective-stalled", severity="warning", slurm_job=77
     ),
-    "one never came": fires([MEETING, None, MEETING], "ranks-missing"),
+    "one never came": fires([MEETING, None, MEETING], "ranks-missing", severity="warning"),
     "all came": fires([MEETING, MEETING], "rendezvous-stalled"),
     "a damaged GPU": fires(
         [on_gpu(ITEM, "waiting"), on_gpu(ITEM, "waiting", "failed to remap a bad memory row")],
@@ -66,6 +68,8 @@ CASES = {
         (1,),
     ),
     "rank 0 evaluates": fires([EVALUATING, BARRIER, BARRIER], "rank-busy", (0,), "warning"),
+    "rank 0 polls": fires([POLLING, BARRIER], "rank-busy", (0,), "warning"),
+    "rank 0 waits for a server": fires([AT_A_SOCKET, BARRIER], "rank-stuck", (0,), "warning", is_overdue=True),
     "slow": fires(
         [replace(ADVANCING, waits="mostly"), replace(ASLEEP, motion="advancing", waits="seldom")],
         "slow-rank",
@@ -204,6 +208,32 @@ def test_counts_that_show_a_rank_behind_on_a_plain_line_leave_room_for_a_long_st
 def test_what_may_be_meant_or_may_wait_for_another_node_is_never_a_hang(states):
     (finding,) = job_makes_progress(machine(job(*states, is_overdue=True)))
     assert finding.severity == "warning"
+
+
+ALIVE_IN_BARRIER = replace(BARRIER, signs_of_life=("bytes",))
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        pytest.param([ALIVE_IN_BARRIER, BARRIER], id="a slow transfer"),
+        pytest.param([replace(LOCKED, signs_of_life=("cpu",)), BARRIER], id="a lock, and a thread at work"),
+        pytest.param([replace(LOADING, may_return=True)] * 2, id="every loader waits for a server"),
+        pytest.param([READING, POLLING, BARRIER], id="another rank may yet write to the pipe"),
+        pytest.param([RankState(signs_of_life=("cpu",)), MEETING], id="no stack, and at work"),
+        pytest.param([replace(PLAIN_LINE, may_return=True), ITEM], id="on a GPU, in a call that is unknown"),
+    ],
+)
+def test_a_sign_of_life_or_a_call_that_may_return_makes_it_a_warning(states):
+    (finding,) = job_makes_progress(machine(job(*states, is_overdue=True)))
+    assert finding.severity == "warning"
+    assert "Nothing moved" not in finding.summary
+
+
+def test_life_in_a_rank_that_waits_does_not_excuse_a_deadlock():
+    (finding,) = job_makes_progress(machine(job(LOCKED, ALIVE_IN_BARRIER)))
+    assert finding.severity == "error"
+    assert finding.ranks == (0,)
 
 
 def test_a_stopped_ranks_pid_is_given_only_for_a_job_that_still_runs():

@@ -56,7 +56,7 @@ def announce(rank):
 def go_wrong(group):
     if SCENARIO == "sleep":
         time.sleep(3600)  # at: sleep
-    if SCENARIO == "lock":
+    if SCENARIO in ("lock", "lock-while-saving"):
         lock = threading.Lock()
         lock.acquire()
         lock.acquire()  # at: lock
@@ -101,6 +101,8 @@ def monitor():
 def train(rank):
     if SCENARIO == "monitored":
         threading.Thread(target=monitor, daemon=True).start()
+    if SCENARIO == "lock-while-saving" and rank != CULPRIT:
+        threading.Thread(target=save_slowly, daemon=True).start()
     group = dist.new_group(list(range(1, dist.get_world_size())), TIMEOUT) if "subgroup" in SCENARIO else None
     model = DistributedDataParallel(torch.nn.Linear(4, 1).to(DEVICE))
     loader = DataLoader(Samples(rank), num_workers=int(SCENARIO == "worker"))

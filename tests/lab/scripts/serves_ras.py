@@ -64,4 +64,4 @@ if SCENARIO == "dead-peer":  # The ranks wait in torch, for the third.
     Path(f"ready-{os.environ['RANK']}").write_text(str(os.getpid()))
     torch.distributed.recv(torch.ones(1), 1 - int(os.environ["RANK"]))
 Path(f"ready-{os.environ['RANK']}").write_text(str(os.getpid()))
-time.sleep(3600)
+threading.Event().wait()

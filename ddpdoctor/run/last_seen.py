@@ -1,0 +1,60 @@
+"""Keeps where the ranks were, for the case that the job times out or is cancelled."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+from ddpdoctor.model.ranks import RankStates
+
+SECONDS_TO_RAISE = 5.0
+"""A rank that has timed out works for a moment, as it unwinds and prints its traceback."""
+SECONDS_TO_DIE = 45.0
+"""From a rank's timeout to the end of the job. torchrun gives the other ranks 30 s."""
+
+
+class Seen(NamedTuple):
+    """The ranks' states at one moment."""
+
+    time: float
+    states: RankStates
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.time
+
+
+class LastSeen:
+    """The latest states of a job, and those of its latest standstill."""
+
+    def __init__(self) -> None:
+        self.latest: Seen | None = None
+        self._standstill: Seen | None = None
+
+    def remember(self, states: RankStates, is_still: bool) -> None:
+        """Keep the states of one look."""
+        self.latest = Seen(time.monotonic(), states)
+        before = self._standstill
+        was_just_idle = before is not None and not before.states.shows_progress and before.age < SECONDS_TO_RAISE
+        if is_still and not (was_just_idle and states.shows_progress):
+            self._standstill = self.latest
+
+    def forget_the_standstill(self) -> None:
+        """Take in that the job has called another collective, so that the ranks are no longer where they were."""
+        self._standstill = None
+        if self.latest and self.latest.states.still_seconds:
+            self.latest = None
+
+    def now(self) -> RankStates | None:
+        """Where the ranks were when all were last there."""
+        if self.latest is None or self.latest.age > SECONDS_TO_DIE:
+            return None
+        return replace(self.latest.states, pid=None)
+
+    def before_a_timeout(self) -> RankStates | None:
+        """Where they were in the standstill that a timeout has just ended."""
+        if self.now() is None or self.latest is None or self._standstill is None:
+            return None
+        has_just_ended = self.latest.time - self._standstill.time < 2 * SECONDS_TO_RAISE
+        return replace(self._standstill.states, pid=None) if has_just_ended else None
