@@ -19,7 +19,7 @@ HAS_TORCH := -c "import importlib.util, sys; sys.exit(importlib.util.find_spec('
 LAB_PYTHONS := linux-1.7.1 linux-cuda windows-1.7.1
 MATRIX_PYTHONS := linux-1.13.1 linux-2.4.1 linux-newest installers frameworks lightning-1.5 \
 	windows-1.11.0 windows-2.4.1 windows-2.9.1 windows-2.14.1 mpich open-mpi-5 intel-mpi
-LAB_PACKAGES := wine wine64 nftables iproute2 util-linux slurm-wlm munge gcc openmpi-bin pdsh tcsh fish
+LAB_PACKAGES := wine wine64 nftables iproute2 util-linux slurm-wlm munge gcc curl openmpi-bin pdsh tcsh fish
 
 .PHONY: run test lint test-lab test-matrix test-gpu wheels lab-tools bench reports reference
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from ddpdoctor import free_port
 from tests.lab.doctor import LAB
 from tests.lab.hangs import Job, under_run
 from tests.lab.jobs import TORCHRUN
@@ -13,6 +14,8 @@ from tests.lab.peer_service import peer_service
 pytestmark = pytest.mark.lab
 
 WAITING = LAB / "scripts/waiting.py"
+AFTER_REAL_PROJECTS = LAB / "scripts/healthy"
+"""Each script there waits as the public project that it names does."""
 TWO_RANKS = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
 HANG_TIMEOUT, BUSY_SECONDS = 3, 8
 AT_WORK = (
@@ -80,3 +83,11 @@ def test_attach_sees_no_hang_either(tmp_path, way, code, exit_code):
         attached = job.ready(2).attach()
     assert attached.exit_code == exit_code, attached.out
     assert attached.finding(code)["ranks"] == [0]
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in AFTER_REAL_PROJECTS.glob("*.py")} - {"service"}))
+def test_the_waits_of_real_projects_are_left_to_finish(tmp_path, name):
+    port = free_port()
+    service = Job([sys.executable, AFTER_REAL_PROJECTS / "service.py", port], tmp_path, name="service")
+    with service, start([*TWO_RANKS, AFTER_REAL_PROJECTS / f"{name}.py"], tmp_path, SERVICE_PORT=port) as job:
+        assert_it_was_left_to_finish(job)
