@@ -25,6 +25,7 @@ WITHOUT_THE_PATCH = {
     gaps.STRIDED: "Gloo can ignore their strides. Give it tensor.contiguous(), and copy any result back.",
     gaps.BARRIER: "Call the reduce-scatter's wait() before you read its output.",
     gaps.GATHER_BACKWARD: "Call torch.distributed.nn.functional.all_gather, and join its results with torch.cat.",
+    gaps.GATHER_SINGLE: "Call gather with a list of the output's chunks.",
     gaps.SCATTER_OP: "Gloo gives the sum instead. Call all_reduce on the whole input, and keep this rank's part.",
     gaps.SHAPES: "Flatten the tensors, and pad them to one length.",
     gaps.REDUCE_KEEPS: "Gloo overwrites them. If those ranks use the tensor afterwards, give reduce a clone.",

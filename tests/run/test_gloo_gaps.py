@@ -110,13 +110,18 @@ def test_a_sample_gives_nccls_result_with_one_rank_going_through_host_memory(pyt
     [
         "linux-2.13.0",
         pytest.param("linux-1.7.1", marks=pytest.mark.lab),
-        *(pytest.param(name, marks=matrix) for name in ("linux-newest", "windows-1.7.1", "windows-1.11.0")),
-        pytest.param("windows-2.4.1", marks=matrix),
+        pytest.param("linux-newest", marks=matrix),
     ],
     indirect=True,
 )
 def test_random_programs_give_the_results_of_a_plain_computation(python):
-    _, failed = suite_results(python.run_patched(python.path(RANDOM_PROGRAMS), "200"), python.folder)
+    _, failed = suite_results(python.run_patched(RANDOM_PROGRAMS, "gloo", "200"), python.folder)
+    assert failed == {}
+
+
+@on("windows-1.7.1", "windows-1.11.0", "windows-2.4.1")
+def test_under_fix_random_programs_give_those_results_on_windows(python):
+    _, failed = suite_results(python.run_fixed(python.path(RANDOM_PROGRAMS), "nccl", "200"), python.folder)
     assert failed == {}
 
 

@@ -37,6 +37,7 @@ METHODS = {
     "_allgather_base": Method("all_gather_into_tensor", FLAT, "Allgather"),
     "allgather_into_tensor_coalesced": Method("all_gather_into_tensor", LISTS, "Allgather"),
     "gather": Method("gather", GATHERS, "Gather", ("rootRank",)),
+    "gather_single": Method("gather_single", FLAT, "Gather"),
     "scatter": Method("scatter", SCATTERS, "Scatter", ("rootRank",)),
     "reduce_scatter": Method("reduce_scatter", SCATTERS, "ReduceScatter", ("reduceOp",)),
     "_reduce_scatter_base": Method("reduce_scatter_tensor", FLAT, "ReduceScatter"),

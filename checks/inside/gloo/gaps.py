@@ -28,6 +28,7 @@ MIXED = "a coalesced all-gather that keeps each tensor's dtype"
 STRIDED = "support for non-contiguous tensors"
 BARRIER = "a barrier that finishes an async reduce-scatter"
 GATHER_BACKWARD = "the backward pass of torch.distributed.nn.functional._all_gather_base"
+GATHER_SINGLE = "gather_single"
 SCATTER_OP = "reduce_scatter_tensor with another operation than SUM"
 SHAPES = "tensors of different shapes"
 REDUCE_KEEPS = "a reduce that leaves the other ranks' tensors alone"
@@ -73,7 +74,7 @@ class Gaps:
         method = call.method
         if method.has_peer:
             return
-        if method.call in SINCE and method.call not in self.has:
+        if method.call in (*SINCE, GATHER_SINGLE) and method.call not in self.has:
             yield method.call
         elif method.call == "reduce_scatter_tensor" and call.op != "SUM" and SCATTER_OP not in self.has:
             yield SCATTER_OP  # Gloo would give the sum.

@@ -60,6 +60,8 @@ class Transfer:
                 self._flat_collective(*([each.view(-1) for each in leaves(side)] for side in copies))
             elif call.name == "alltoall":
                 self._all_to_all(*copies)
+            elif call.name == "gather_single":
+                self._gather_single(*copies)
             elif call.name == "reduce_scatter":
                 self._reduce_scatter(self._only(copies[0]), self._only(copies[1]))
             elif call.name == "allgather" and not has_shapes_for_gloo(call):
@@ -151,6 +153,16 @@ class Transfer:
         flat[self.group.rank()].copy_(input.view(-1))
         for rank, each in enumerate(flat):
             self._issue("broadcast", [each], make_options("Broadcast", self.options, rootRank=rank))
+
+    def _gather_single(self, output: Any, input: Any) -> None:
+        outputs, size = [], self.group.size()
+        if self.options.rootRank == self.group.rank():
+            if output.numel() != input.numel() * size:
+                raise self._refuse(f"{output.numel()} elements are not {size} times {input.numel()}")
+            outputs = [list(output.view(size, input.numel()).unbind())]
+        else:
+            self.results = []
+        self._issue("gather", outputs, [input.view(-1)], self.options)
 
     def _all_to_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         if not len(outputs) == len(inputs) == self.group.size():

@@ -33,6 +33,7 @@ LAYOUTS = {
     "every other element": lambda blank, rows, columns: blank(rows, columns, 2)[:, :, 0],
 }
 ENDINGS = ("blocking", "wait for all", "wait for the last", "barrier")
+TIMEOUT = datetime.timedelta(seconds=120)
 CALLS = []
 
 
@@ -206,6 +207,14 @@ def gather(program, buffer):
     return dist.gather(buffer.tensor, given, root, **program.how), outputs[1]
 
 
+@call(needs=hasattr(dist, "gather_single"))
+def gather_single(program, buffer):
+    root = program.random.choice(RANKS)
+    output = program.new(buffer.dtype, torch.cat(buffer.values).shape)
+    output.values[root] = torch.cat(buffer.values)
+    return dist.gather_single(buffer.tensor, output.tensor, root, **program.how), output
+
+
 @call()
 def scatter(program, buffer):
     root = program.random.choice(RANKS)
@@ -317,7 +326,7 @@ def run_rank(rank, arguments):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     store = "file:///" + str(pathlib.Path("store").resolve()).replace("\\", "/").lstrip("/")
-    dist.init_process_group("gloo", store, datetime.timedelta(seconds=arguments.timeout), world_size=SIZE, rank=rank)
+    dist.init_process_group(arguments.backend, store, TIMEOUT, world_size=SIZE, rank=rank)
     seeds, failed = range(arguments.first_seed, arguments.first_seed + arguments.programs), {}
     for seed in seeds:
         program = Program(seed)
@@ -335,9 +344,9 @@ def run_rank(rank, arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
+    parser.add_argument("backend")
     parser.add_argument("programs", type=int)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--timeout", type=float, default=120)
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "fork")
     ranks = [context.Process(target=run_rank, args=(rank, arguments)) for rank in RANKS]
