@@ -24,6 +24,7 @@ ISOLATED_PYTHON = re.compile(
     r"((?<![\w.-])(?:python[\d.]*(?:\.exe)?|py)\"?(?: +-[A-Za-z]+)*? +)-([a-zA-Z]*[IES][a-zA-Z]*) +(?!-c\b)"
 )
 EMPTIED = re.compile(r"\bunset +PYTHONPATH\b|\benv +(?:-i|-u +PYTHONPATH)\b|(?i:\bset +\"?PYTHONPATH=\"?\s*$)")
+ONLY_ADD = "don't depend on the value of PYTHONPATH. The doctor kept its hook off it so that this line works"
 
 
 class Drop(NamedTuple):
@@ -33,6 +34,8 @@ class Drop(NamedTuple):
     line: int
     text: str
     replacement: str | None
+    advice: str = "leave PYTHONPATH as it is"
+    """For a line without a replacement."""
 
 
 def _fix_hook_not_loaded(case: Case) -> Iterator[Remedy]:
@@ -43,7 +46,7 @@ def _fix_hook_not_loaded(case: Case) -> Iterator[Remedy]:
         if drop.replacement:
             steps += steps_for_edit(os.path.basename(drop.path), drop.line, [drop.text], [drop.replacement])
         else:
-            steps.append(Step(f"At {_place(drop)}, leave PYTHONPATH as it is."))
+            steps.append(Step(f"At {_place(drop)}, {drop.advice}."))
     yield Remedy("add to PYTHONPATH without replacing it, and start Python without -I, -E or -S.", steps=tuple(steps))
 
 
@@ -75,7 +78,9 @@ NOT_DISTRIBUTED = Problem(
 def hook_was_loaded(facts: Facts) -> Iterator[Finding]:
     """Under `run`, the job's Pythons load the start-up hook."""
     activity = facts[JobActivity]
-    drops = [drop for path, text in activity.scripts.items() for drop in _drops_in(path, text)]
+    spared = () if activity.hook_is_on_pythonpath else activity.pythonpath_uses
+    drops = [Drop(use.path, use.line, use.text, None, ONLY_ADD) for use in spared]
+    drops += [drop for path, text in activity.scripts.items() for drop in _drops_in(path, text)]
     has_ended_unseen = activity.exit_code is not None and not activity.hook_saw_torch and bool(drops)
     # A job that has been examined needs the hook only for --fix.
     if not (activity.unhooked or has_ended_unseen) or (activity.examined and not activity.fix):

@@ -63,6 +63,11 @@ def test_pythonpath_can_be_used_as_a_path(project, tmp_path, line):
     assert (done.exit_code, done.out) == (0, "ran\n")
 
 
+def test_the_line_that_kept_the_hook_out_is_named(project):
+    project({"a.sh": f"set -e\n{DEFAULT}\npython t.py"})
+    assert doctor(*QUICK, "--json", "--", "sh", "a.sh").finding("hook-not-loaded")["location"]["line"] == 2
+
+
 def test_bash_gets_the_hook_after_its_default_also_in_a_venv_and_in_an_inner_script(project):
     run([sys.executable, "-m", "venv", "--without-pip", "venv"])
     project({"a.sh": f"set -eu\n. venv/bin/activate\n{DEFAULT}\npython t.py\nbash b.sh", "b.sh": "python t.py"})
