@@ -20,7 +20,16 @@ LAST_LINES = 3
 LINES_SEARCHED_FOR_A_TIME = 100
 FULL_BAR = r"100%.{0,200}\[(?!00:\d\d<)[\d:]+<"
 # What libraries go on printing while a process waits or dies.
-CHATTER = ("NCCL INFO", "NCCL WARN", "NCCL version", "[c10d]", "wandb:", "distributed init (rank", "frame #")
+CHATTER = (
+    "NCCL INFO",
+    "NCCL WARN",
+    "NCCL ATTN",
+    "NCCL version",
+    "[c10d]",
+    "wandb:",
+    "distributed init (rank",
+    "frame #",
+)
 
 
 def is_a_step(message: Message) -> bool:

@@ -5,8 +5,11 @@ import pytest
 from ddpdoctor import Rank, Trial
 from ddpdoctor_checks.facts.rdma import Port, Rdma
 from ddpdoctor_checks.nccl.slow_settings import no_setting_costs_speed
+from tests.checks.nccl.test_gid_index import give_roce
 from tests.lab.cases import Fires, Quiet, each, found
+from tests.lab.doctor import DOCTOR, finish, start
 from tests.lab.facts import cards, machine
+from tests.lab.pretend_gpus import QUIET, pretend_machine
 
 
 def with_nvlink(gpus=None, **given):
@@ -65,3 +68,19 @@ def test_case(case, snapshot):
 def test_a_leftover_matters_only_where_it_costs(env, harmless_with):
     assert found(no_setting_costs_speed, with_nvlink(**env)) == [("nccl-slow-setting", "warning")]
     assert found(no_setting_costs_speed, with_nvlink(**{**env, **harmless_with})) == []
+
+
+@pytest.mark.lab
+@pytest.mark.usefixtures("cpu_build")
+@pytest.mark.parametrize(("logged_network", "is_slow"), [("Socket", True), ("IBext_v8", False)])
+def test_the_network_that_the_trial_logged_decides(tmp_path, network, logged_network, is_slow):
+    job = [*DOCTOR, "--nnodes=2", "--nproc-per-node=1", "--master-addr=10.77.0.1", "--json", *QUIET]
+    doctors = []
+    for node, host in enumerate([network.add(), network.add()]):
+        give_roce(host, tmp_path / f"node{node}", 3)
+        env = pretend_machine(tmp_path / f"node{node}", "geforce", "count 1")
+        env.update(NCCL_IB_DISABLE="1", PRETEND_NETWORK=logged_network)
+        doctors.append(start([*host.enter, *job, f"--node-rank={node}"], env))
+    first, _ = map(finish, doctors)
+    assert first.report["trials"][-1]["passed"]
+    assert ("nccl-slow-setting" in first.codes) == is_slow

@@ -4,7 +4,7 @@ import pytest
 
 from ddpdoctor import Case, Shell
 from tests.lab.cases import Cause, Logged, each
-from tests.lab.doctor import run
+from tests.lab.doctor import ROOT, run
 from tests.logs.reading import advice, explain, launcher, traceback
 
 ABORTED = launcher(-6, 0)
@@ -112,3 +112,28 @@ def test_the_real_backend_without_a_gpu(lab_python):
     code = "import torch.distributed as d; d.init_process_group('nccl', store=d.HashStore(), rank=0, world_size=1)"
     job = run([lab_python("linux-newest"), "-c", code], {"CUDA_VISIBLE_DEVICES": ""})
     assert explain(job.err).findings[0].code == "no-gpu-visible"
+
+
+BINDS_AS_THE_TRIAL_CHOSE = """
+import runpy, sys, types, torch
+from unittest import mock
+use_device = runpy.run_path(sys.argv[1])["_use_device"]
+without_kernels = mock.Mock(device=torch.device, ones=lambda size, device: torch.ones(size))
+chosen = use_device(without_kernels, {"device": "cuda", "device_indexes": [2]})
+torch.cuda.device_count = lambda: 4
+options = types.SimpleNamespace(enable_reconfigure=False, process_group=None, global_ranks_in_group=[], group_rank=0)
+print(chosen, torch.distributed.distributed_c10d._nccl2_device(options))
+"""
+
+
+@pytest.mark.matrix
+def test_the_real_rule_gives_a_group_the_gpu_that_the_trial_chose(lab_python):
+    command = [lab_python("linux-newest"), "-c", BINDS_AS_THE_TRIAL_CHOSE, ROOT / "ddpdoctor/inside/rank.py"]
+    assert run(command, {"LOCAL_RANK": "0"}).out.split() == ["cuda:2", "cuda:2"]
+
+
+@pytest.mark.parametrize("level", ["WARN", "ATTN"])
+def test_what_nccl_logs_while_the_ranks_wait_is_no_output_of_the_job(level):
+    started = "All distributed processes registered. Starting with 2 processes\n"
+    log = started + f"node:7:9 [0] init.cc:88 (initTransportsRank) NCCL {level} still connecting\n" * 5
+    assert [finding.code for finding in explain(log).findings] == ["no-cause-in-log"]

@@ -3,7 +3,7 @@
 The GPUs are those of the libcuda stand-in. PRETEND names the build: cuda, hip or xpu. Faults come from
 ../sabotage, whose conditions can use these variables: GPU, the rank's own; WITH_GPU_N, set to 1 for each GPU in
 the trial; BACKEND; and PAIR, the ranks of an all-reduce within a group.
-No kernel runs on the GPU that DEAD_GPU numbers.
+No kernel runs on the GPU that DEAD_GPU numbers. PRETEND_NETWORK is the network that NCCL says it uses.
 
 PRETEND_TORCH is the release that it poses as. From 2.15 an NCCL group is bound to one GPU as it is made, whatever
 set_device chose, and refuses tensors on any other. Before that, it uses the GPU of its tensors.
@@ -89,6 +89,8 @@ def pretend(torch):
         if backend == "nccl" and os.environ.get("NCCL_DEBUG") == "INFO":
             via = b"SHM/direct/direct" if os.environ.get("NCCL_P2P_DISABLE") == "1" else b"P2P/CUMEM"
             ctypes.CDLL(None).printf(b"node:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via %s\n", via)
+            network = os.environ.get("PRETEND_NETWORK", "Socket").encode()
+            ctypes.CDLL(None).printf(b"node:1:1 [0] NCCL INFO Using network %s\n", network)
 
     def all_reduce_in(tensor, group=None, **options):
         if bound:
