@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from dataclasses import replace
 from typing import Any, Callable, Collection, Iterable, Iterator, Sequence
 
@@ -30,6 +31,8 @@ from ddpdoctor.plugins.catalog import Catalog
 
 SYSTEM_NAMES = {"Darwin": "macOS"}
 MAX_UNREAD_LISTED = 10_000
+LINES_OF_A_JOB_AT_WORK = 50
+WORDS_OF_A_JOB = re.compile(rb"(?i)torch|cuda|nccl|gpu|rank|loss|epoch")
 
 
 def explain_logs(
@@ -63,16 +66,23 @@ def explain_logs(
         shown = replace(shown, doctor=doctor)
     diagnosis = diagnose(parsed, failed)
     writer = FindingWriter(runs, diagnosis, rules.inconclusive, environment.world_size)
+    is_at_work = any(_shows_a_job_at_work(run.log, reader.file) for run, reader in zip(runs, readers))
 
     def report_for(machine: Case) -> Report:
         report = _report(readers, runs, unread, diagnosis, writer, machine, catalog)
         report = amend(report, parsed, machine, environment.world_size) if amend else report
-        merely_stops = report.facts["log"]["ending"] == "none" and "ranks" not in report.facts
-        return judged_again(report, report.findings, complete=not merely_stops)
+        shows_an_outcome = report.facts["log"]["ending"] != "none" or "ranks" in report.facts
+        return judged_again(report, report.findings, complete=shows_an_outcome or is_at_work)
 
     if shown.system == "Windows" and not (case or is_utf16 or environment.shows_a_windows_prompt):
         return for_both_shells(report_for(shown), report_for(replace(shown, shell=Shell("cmd"))))
     return report_for(shown)
+
+
+def _shows_a_job_at_work(log: ParsedLog, file: Input) -> bool:
+    """Whether a log shows training steps, or else much output of a torch job. One that hangs as it starts doesn't."""
+    has_printed_much = log.timeline.ordinary_lines >= LINES_OF_A_JOB_AT_WORK
+    return log.timeline.is_training or (has_printed_much and bool(WORDS_OF_A_JOB.search(file.head)))
 
 
 def _read_all(

@@ -69,6 +69,11 @@ class Timeline:
         """The line of the last training step, or 0."""
         return self._steps[-1] if self._steps else 0
 
+    @property
+    def is_training(self) -> bool:
+        """Whether the log has several training steps, or ends on one."""
+        return self.trained_on_after(0) or 0 < self.last_ordinary_line <= self.last_step
+
     def trained_on_after(self, line: int) -> bool:
         """Whether several training steps, or the job's good end, come after this line."""
         return self.finished_after(line) or (len(self._steps) == self._steps.maxlen and line < self._steps[0])

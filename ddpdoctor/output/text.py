@@ -25,7 +25,7 @@ VERDICTS = {
     },
     "attach": {
         "ready": "The job makes progress",
-        "warnings": "The job makes progress",
+        "warnings": "No hang was seen",
         "not-ready": "The job hangs",
         "incomplete": "Couldn't tell",
     },
@@ -37,16 +37,14 @@ VERDICTS = {
     },
 }
 
-NO_END = (
-    "Couldn't tell. The log shows no failure, and no end",
-    " If the job still runs, `ddpdoctor attach` shows whether it hangs.",
-)
+ATTACH_TELLS = " If the job still runs, `ddpdoctor attach` shows whether it hangs."
+NO_END = ("This log shows no failure, and no end", ATTACH_TELLS)
 NOT_ALL_READ = ("No failure in what could be read", "")
 # What `explain` says of a job that didn't fail, by its verdict and by how its log ends.
 LOG_ENDINGS = {
     ("ready", "none"): NO_END,
     ("warnings", "none"): NO_END,
-    ("incomplete", "none"): NO_END,
+    ("incomplete", "none"): ("Couldn't tell. What was read shows no failure, and no end", ATTACH_TELLS),
     ("incomplete", "finished"): NOT_ALL_READ,
 }
 

@@ -10,7 +10,8 @@ from tests.logs.reading import FINISHED, NO_NCCL, PEER_CLOSED, launcher, steps, 
 
 
 @pytest.mark.parametrize(
-    ("log", "exit_code"), [(steps(5) + FINISHED, 0), (steps(5), 3), (traceback(NO_NCCL), 1), (launcher(), 3)]
+    ("log", "exit_code"),
+    [(steps(5) + FINISHED, 0), (steps(5), 0), ("Loading the model\n", 3), (traceback(NO_NCCL), 1), (launcher(), 3)],
 )
 def test_standard_input_and_exit_codes(log, exit_code):
     assert doctor("explain", stdin=log.encode()).exit_code == exit_code

@@ -74,10 +74,8 @@ LOGGED = "ERROR:root:upload of metrics failed, ignored\n" + printed_in("<module>
     "log",
     [
         steps(2),
-        "Dear diary, this is no log.\n",
         steps(5) + "Saved checkpoint to out/step-5.pt\n",
         steps(5) + SAVED + steps(5, first=5) + SAVED,
-        SAVED,
         steps(5) + "Download completed successfully.\n",
         "All done\n" + steps(1),
         "a:9:9 [0] NCCL WARN nvmlInit_v2() failed: Driver/library version mismatch\n" + steps(5),
@@ -85,10 +83,24 @@ LOGGED = "ERROR:root:upload of metrics failed, ignored\n" + printed_in("<module>
 )
 def test_a_log_that_merely_stops_is_not_called_a_success(log):
     report = explain(log)
-    assert report.exit_code() == 3
     assert report.facts["log"]["ending"] == "none"
-    assert verdict_sentence(report).startswith("Couldn't tell")
+    assert verdict_sentence(report).startswith("This log shows no failure, and no end")
     assert "ddpdoctor attach" in verdict_sentence(report)
+
+
+@pytest.mark.parametrize(
+    ("log", "exit_code"),
+    [
+        pytest.param("Dear diary, this is no log.\n" * 99, 3, id="no log"),
+        pytest.param("Waiting for creating a placement group of GPUs\n" * 5, 3, id="stuck as it starts"),
+        pytest.param(steps(1) + "Caught an unknown signal\nin a library\n", 3, id="one step, and then something else"),
+        pytest.param(SAVED, 3, id="no training"),
+        pytest.param(steps(2), 0, id="training"),
+        pytest.param("".join(f"GPU 0 answered prompt {number}\n" for number in range(99)), 0, id="inference"),
+    ],
+)
+def test_without_an_end_only_a_job_at_work_exits_with_0(log, exit_code):
+    assert explain(log).exit_code() == exit_code
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.doctor import doctor
-from tests.logs.reading import FINISHED, NO_NCCL, launcher, steps, traceback
+from tests.logs.reading import NO_NCCL, launcher, steps, traceback
 from tests.released import surface
 
 RELEASED = json.loads(Path(__file__).with_name("surface-0.1.0.json").read_text())
@@ -43,7 +43,7 @@ def test_section_ids_and_their_keys():
 
 @pytest.mark.parametrize(
     ("log", "exit_code"),
-    [(steps(3) + FINISHED, 0), (traceback(NO_NCCL), 1), ("", 2), (launcher(), 3)],
+    [(steps(3), 0), (traceback(NO_NCCL), 1), ("", 2), (launcher(), 3)],
     ids=["ready", "not-ready", "usage", "incomplete"],
 )
 def test_exit_codes(log, exit_code):

@@ -25,7 +25,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         query = dict(urllib.parse.parse_qsl(url.query))
         action = getattr(self, "play_" + url.path.strip("/"), None)
         if action is None:
-            return self.send_error(404)
+            self.send_error(404)
+            return
         with contextlib.suppress(ConnectionError, FileNotFoundError):  # The job has gone.
             action(float(query.pop("seconds", 0)), **query)
 
