@@ -305,7 +305,7 @@ class RankStates(Section, id="ranks"):
 
 @dataclass(frozen=True)
 class GpuUse(Section, id="gpu-use"):
-    """The GPU that each process of this node uses. A probe with `scope="ranks"` fills it, for their records."""
+    """The GPU that each process of this node uses. The doctor reads it for the records of the ranks."""
 
     by_pid: Mapping[int, GpuView] = field(default_factory=dict)
 
