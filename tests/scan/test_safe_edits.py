@@ -126,7 +126,8 @@ def test_the_edited_program_runs_on_windows(tmp_path, windows, torch, machine, p
 )
 def test_the_edited_trainer_asks_for_gloo(tmp_path, lab_python, python, program, packages):
     mend(tmp_path, {"a.py": program}, "windows", **packages)
-    job = run([lab_python(python), "a.py"], cwd=tmp_path)
+    without_nccl = "import runpy, torch; torch.distributed.is_nccl_available = lambda: False; runpy.run_path('a.py')"
+    job = run([lab_python(python), "-c", without_nccl], cwd=tmp_path)
     assert job.out.split()[-1:] == ["gloo"], job.err
 
 
