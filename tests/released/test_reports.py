@@ -1,4 +1,7 @@
-"""The reports that release 0.1.0 wrote open whole. The files in reports/ are never to be edited or made again."""
+"""The reports that release 0.1.0 wrote open whole. The files in reports/ are never to be edited or made again.
+
+Those in reports/27570a7 are from the last commit of that release.
+"""
 
 import json
 from pathlib import Path
@@ -6,6 +9,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from ddpdoctor.output.text import VERDICTS
 from tests.lab.doctor import doctor
 
 FOLDER = Path(__file__).with_name("reports")
@@ -16,6 +20,12 @@ EXIT_CODES = {
     "windows-torch-1.11.0.json": 1,
     "windows-torch-2.4.1.json": 1,
     "windows-torch-2.9.1.json": 1,
+    "27570a7/cluster-blocked.json": 1,
+    "27570a7/explain.json": 1,
+    "27570a7/h100.json": 0,
+    "27570a7/run-hang.json": 1,
+    "27570a7/scan.json": 1,
+    "27570a7/windows-torch-2.4.1.json": 1,
 }
 
 
@@ -44,7 +54,7 @@ def test_json_keeps_every_key_and_value(name):
 def test_it_renders_with_every_finding_and_command(name, format):
     shown = doctor("show", FOLDER / name, "--format", format, "--no-redact", "-v")
     assert shown.exit_code == EXIT_CODES[name], shown.err
-    assert ("Not ready" if EXIT_CODES[name] else "Ready") in shown.out
+    assert VERDICTS[saved(name)["tool"]["command"]][saved(name)["verdict"]] in shown.out
     for finding in saved(name)["findings"]:
         assert finding["code"] in shown.out
         for remedy in finding["remedies"]:
