@@ -79,7 +79,8 @@ def find_fault(job: RankStates) -> Fault | None:
         return fault
     # Nothing singles a rank out here, so the wait may be for whatever is alive: a thread, a child or a slow transfer.
     fault = _all_wait(job, waiting, others, held)
-    may_be_elsewhere = [rank for rank in ranks if rank.state.may_return and not is_known_to_wait(rank.state)]
+    unsure = [rank for rank in ranks if not is_known_to_wait(rank.state) or _activity(rank) == "rendezvous"]
+    may_be_elsewhere = [rank for rank in unsure if rank.state.may_return]
     return fault._replace(is_certain=fault.is_certain and not job.with_signs_of_life() and not may_be_elsewhere)
 
 

@@ -10,7 +10,7 @@ from typing import Sequence
 
 from ddpdoctor.model.ranks import Place, SignOfLife
 from ddpdoctor.ranks import process_table
-from ddpdoctor.ranks.motion import BUSY_BYTES_PER_SECOND, MEMORY_NOISE_BYTES, Look
+from ddpdoctor.ranks.motion import BUSY_BYTES_PER_SECOND, MEMORY_NOISE_BYTES, Look, moves_data
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, place_of, statement_of
 from ddpdoctor.ranks.work import Work, counts_bytes_exactly
 
@@ -31,11 +31,11 @@ def signs_of_life(
 ) -> tuple[SignOfLife, ...]:
     """What shows that a rank is alive, in any of its threads or descendants. What waiting itself costs is left out."""
     activity = place.activity if place else None
-    if activity == "rendezvous":  # The store retries, polls and logs.
-        work = work._replace(cpu_seconds=0, file_bytes=0, socket_bytes=0, memory_growth=0)
-    elif spins_for_the_gpu or (activity == "collective" and on_gpu):  # So do NCCL's proxy threads, which have no name.
+    if activity == "rendezvous" and not moves_data(work):  # The store retries, polls and logs.
+        work = work._replace(file_bytes=0, socket_bytes=0)
+    if spins_for_the_gpu or (activity == "collective" and on_gpu):  # So do NCCL's proxy threads, which have no name.
         work = work._replace(cpu_seconds=0)
-    elif activity == "collective":  # Some backends poll.
+    elif activity in WAITS_FOR_RANKS:  # Some stores and backends poll.
         work = work._replace(cpu_seconds=work.cpu_seconds - work.main_cpu_seconds)
     polls_to_wait = activity in (*WAITS_FOR_RANKS, "gpu", "batch") or spins_for_the_gpu
     idle_cpu_seconds = max(CPU_NOISE_SECONDS, IDLE_SHARE_OF_A_CPU * work.seconds)
@@ -55,14 +55,17 @@ def may_return(pid: int, looks: Sequence[Look], place: Place | None, source_root
     """Whether the call that a process is blocked in may end by itself, as a sleep, a child or a socket does."""
     dump = next((look.dump for look in reversed(looks) if look.dump), None)
     if place and place.activity in (*WAITS_FOR_RANKS, "gpu"):
-        return False
+        # Any process can set a key that the job's own code waits for in a store.
+        return place.activity == "rendezvous" and bool(dump and place_of(dump.stack).activity == "code")
     if place is None or dump is None or _runs_python(looks):
         return True
     if place.activity == "lock":
         stacks = (dump.stack, *_working_threads(dump.other_stacks))
-        return not all(_waits_for_its_own_process(stack, source_root) for stack in stacks)
+        is_a_deadlock = all(_waits_for_its_own_process(stack, source_root) for stack in stacks)
+        return not is_a_deadlock or process_table.may_wake_without_its_threads(pid)
     if place.activity in ("input", "debugger"):
-        return process_table.may_read_a_terminal(pid)
+        reads_data = place.activity == "input" and "input(" not in statement_of(dump.stack[-1], source_root).text
+        return reads_data or process_table.may_read_a_terminal(pid)
     if place.activity == "file":
         return not process_table.waits_for_a_named_pipe(pid) or process_table.has_children(pid)
     return True

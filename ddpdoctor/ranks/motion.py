@@ -84,7 +84,7 @@ def motion_of(
     if place.activity == "collective":
         computes = is_busy and (place.call in COMPUTE_TOO or not _is_on_one_line(dumps))  # Some backends poll.
         return _motion_while_busy(dumps, may_wait_on_gpu) if computes else "still"
-    if _moves_data(work):
+    if moves_data(work):
         return "working"
     if is_busy:
         has_an_idle_gpu = gpu is not None and gpu.use == "idle" and place.activity == "code"
@@ -127,7 +127,8 @@ def _cpu_seconds(work: Work, place: Place | None) -> float:
     return work.cpu_seconds if any(map(WAITS_FOR_A_THREAD.search, frames)) else work.main_cpu_seconds
 
 
-def _moves_data(work: Work) -> bool:
+def moves_data(work: Work) -> bool:
+    """Whether it moves more data than polling or logging does."""
     has_grown = work.memory_growth > MEMORY_NOISE_BYTES
     return has_grown or work.file_bytes + work.socket_bytes > BUSY_BYTES_PER_SECOND * work.seconds
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import platform
 import re
+import stat
 import sys
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ CALLS_ON_A_FILE = {
     "x86_64": (0, 1, 17, 18, 19, 20, 72, 73, 74, 75),
     "aarch64": (25, 32, 63, 64, 65, 66, 67, 68, 82, 83),
 }
+FUTEX_CALL = {"x86_64": "202", "aarch64": "98"}
+FUTEX_PRIVATE_FLAG = 128
 STREAMS = ("standard input", "standard output", "standard error")
 CPU_TIME_FIELDS, PROCESSOR_FIELD = slice(11, 13), 36
 """In a thread's `stat`, counted from after its name."""
@@ -117,10 +120,26 @@ def file_in_use(pid: int) -> str:
 
 
 def waits_for_a_named_pipe(pid: int) -> bool:
-    """Whether the main thread is blocked in opening, reading or writing a named pipe."""
+    """Whether the main thread is blocked on a named pipe, with nothing to show that another process has it open.
+
+    A read or a write blocks only while the other end is open, so that shows a partner unless this process has both.
+    """
     kernel_function = _read(f"/proc/{pid}/wchan")
-    is_opening = kernel_function in ("wait_for_partner", "fifo_open")
-    return is_opening or ("pipe" in kernel_function and file_in_use(pid).startswith("/"))
+    if "pipe" not in kernel_function or not file_in_use(pid).startswith("/"):
+        return kernel_function in ("wait_for_partner", "fifo_open")
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        descriptor = int(_read(f"/proc/{pid}/syscall").split()[1], 16)
+        return stat.filemode(os.lstat(f"/proc/{pid}/fd/{descriptor}").st_mode).startswith("lrw")
+    return False
+
+
+def may_wake_without_its_threads(pid: int) -> bool:
+    """Whether the system shows the main thread in anything but a wait, with no timeout, for its own process's lock."""
+    call = _read(f"/proc/{pid}/syscall").split()
+    if len(call) < 5 or platform.machine() not in FUTEX_CALL:
+        return False
+    number, _, operation, _, timeout = call[:5]
+    return number != FUTEX_CALL[platform.machine()] or not int(operation, 16) & FUTEX_PRIVATE_FLAG or timeout != "0x0"
 
 
 def has_children(pid: int) -> bool:

@@ -16,6 +16,7 @@ from ddpdoctor.model.job import Job
 from ddpdoctor.model.ranks import RankStates, SeenRank, by_state
 from ddpdoctor.model.report import Report
 from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.ranks import py_spy
 from ddpdoctor.ranks.early_ranks import early_ranks
 from ddpdoctor.ranks.job_track import JobTrack
 from ddpdoctor.ranks.jobs import RunningJob, jobs_among
@@ -42,6 +43,8 @@ class Standstill(NamedTuple):
     """Those that the report was made from, of all nodes that took part."""
     own_pids: Sequence[int]
     """The job's processes, if the command runs other jobs too."""
+    since: float
+    """When it began, which tells it from other standstills."""
 
 
 @dataclass
@@ -153,7 +156,8 @@ class HangWatcher:
         for pid, rank in track.ranks.items():
             counts = self._records.value(pid, "counts")
             rank.uses_nccl = bool(self._records.value(pid, "uses_nccl"))
-            rank.look(self._records.dump, counts and tuple(counts))
+            has_the_hook = self._records.value(pid, "program") is not None
+            rank.look(self._records.dump if has_the_hook else py_spy.dump, counts and tuple(counts))
         if not _is_a_job(track):
             track.start_afresh()
             return
@@ -210,7 +214,7 @@ class HangWatcher:
             if report.findings and track.still_since == since and not track.has_ended and not self._stop.is_set():
                 own_pids = [track.job.pid, *track.ranks] if len(self._jobs) > 1 else []
                 job.reported_at, job.moved_again_at = time.monotonic(), None
-                is_settled = self._on_report(Standstill(report, states, own_pids))
+                is_settled = self._on_report(Standstill(report, states, own_pids, since))
                 job.settled_since = since if is_settled else None
         finally:
             job.judged_at, job.is_being_judged = time.monotonic(), False

@@ -51,7 +51,8 @@ class HangHandler:
         """The latest one that was printed, by its first finding's code."""
         self._awaits_movement = False
         """The last thing that was said is that the job makes no progress."""
-        self._has_said_it_hangs = False
+        self._said: set[object] = set()
+        """What was printed of each standstill."""
         self._acting = threading.Lock()
 
     def wait_for_the_kill(self) -> None:
@@ -84,6 +85,8 @@ class HangHandler:
         # A lost connection or a bare exit code says that a rank died, and a pause before that need not be why.
         has_timed_out = states.is_overdue or any(finding.tier < Tier.ECHO for finding in failure.findings[:1])
         hang = self._judge(states)
+        if hang.verdict != "not-ready" and any(finding.code == "peer-died" for finding in failure.findings[:1]):
+            return None  # However long it has lasted, a wait that may be healthy ends no other rank.
         return hang if has_timed_out and causes_in(hang, failure) else None
 
     def _judge(self, states: RankStates, names: Sequence[str] = ()) -> Report:
@@ -93,15 +96,18 @@ class HangHandler:
         """Print what is new, and end the job if that is due. Return whether this standstill needs no further report."""
         report = standstill.report
         with self._acting:
-            is_new = report.findings[0].code not in self._reports
-            self._reports[report.findings[0].code] = report
+            first = report.findings[0]
+            news = (standstill.since, first.code, first.severity, tuple(first.ranks))
+            is_new, was_explained = news not in self._said, first.code in self._reports
+            self._said.add(news)
+            self._reports[first.code] = report
             if report.verdict == "not-ready":
-                return self._on_hang(standstill)
+                return self._on_hang(standstill, is_new)
             if is_new:
-                self._publish(report)
+                self._publish(report, in_one_line=was_explained)
             return False
 
-    def _on_hang(self, standstill: Standstill) -> bool:
+    def _on_hang(self, standstill: Standstill, is_new: bool) -> bool:
         alive = standstill.states.with_signs_of_life()
         if self._flags.kills_on_hang and self.command_pid and not alive:
             self._publish(standstill.report)
@@ -109,8 +115,7 @@ class HangHandler:
             self.killed_for = standstill.report
             end_job(standstill.own_pids or [self.command_pid])
             return True
-        if not self._has_said_it_hangs:
-            self._has_said_it_hangs = True
+        if is_new:
             self._publish(standstill.report)
             say(f"ddpdoctor: the job is left running. {self._why_it_is_left_running(alive)}")
         return not self._flags.kills_on_hang
@@ -121,10 +126,12 @@ class HangHandler:
         who, signs = named([rank.who for rank in alive]), alive[0].state.describe_life() or "work"
         return f"`--on-hang kill` ends no job with signs of life, and there are some on {who}: {signs}."
 
-    def _publish(self, report: Report) -> None:
+    def _publish(self, report: Report, in_one_line: bool = False) -> None:
         """Print a report, and save it now, since the scheduler may kill the doctor with the job."""
         self._awaits_movement = True
-        if report.verdict == "warnings":
+        if in_one_line:
+            say(f"ddpdoctor: another wait ({report.findings[0].code}). {report.findings[0].summary}")
+        elif report.verdict == "warnings":
             write_findings(report.findings, sys.stderr, self._output.verbose)
         else:
             write_report(report, sys.stderr, self._output.verbose)
@@ -134,4 +141,4 @@ class HangHandler:
     def _on_moving_again(self) -> None:
         if self._awaits_movement:
             say("ddpdoctor: the job moved again after that wait.")
-        self._awaits_movement = self._has_said_it_hangs = False
+        self._awaits_movement = False

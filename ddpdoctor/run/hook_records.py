@@ -97,9 +97,7 @@ class HookRecords:
         """Where a process stands. If its thread doesn't run, that comes from faulthandler, or else from py-spy."""
         hooked = self._hooked.get(pid)
         reading = read_process(hooked.process) if hooked else None
-        if hooked is None:
-            return py_spy.dump(pid)
-        if reading is None:
+        if hooked is None or reading is None:
             return None
         if hooked.record.get("is_exiting"):
             return EXITING

@@ -75,6 +75,11 @@ def test_a_call_that_may_return_is_a_warning_which_is_taken_back(tmp_path, way):
         assert "the job moved again" in job.output
 
 
+def test_a_store_may_get_its_key_from_outside_the_job(tmp_path):
+    with start([*TWO_RANKS, WAITING, "waits_for_a_store"], tmp_path) as job:
+        assert_it_was_left_to_finish(job)
+
+
 @pytest.mark.parametrize(
     ("way", "code", "exit_code"), [("polls_a_pool", "rank-busy", 0), ("runs_an_idle_child", "rank-stuck", 3)]
 )

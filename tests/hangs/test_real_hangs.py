@@ -104,6 +104,43 @@ def test_a_crash_is_not_shown_with_a_wait_that_had_ended(tmp_path, seconds):
         assert job.hang_report().report["tables"] == []
 
 
+BLOCKS_AFTER_A_HEALTHY_WAIT = """
+import os, time, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+open(f"ready-{dist.get_rank()}", "w").close()
+if dist.get_rank() == 0:
+    os.system("mkfifo go; cat go")
+dist.barrier()
+if dist.get_rank() == 1:
+    time.sleep(999)
+dist.barrier()
+"""
+
+
+@lab
+def test_an_earlier_warning_does_not_hide_a_later_one(tmp_path):
+    (tmp_path / "job.py").write_text(BLOCKS_AFTER_A_HEALTHY_WAIT)
+    with Job(under_run([*torchrun("", 0, ranks=2)[:-3], "job.py"], seconds=2), tmp_path) as job:
+        job.hang_report(warning=("rank-stuck", [0], 7))
+        (tmp_path / "go").write_text("")
+        job.hang_report(warning=("rank-stuck", [1], 10))
+        assert "Rank 1 is sleeping at" in " ".join(job.output.split())
+
+
+@lab
+def test_a_rank_that_is_killed_is_not_put_down_to_one_that_may_return(tmp_path):
+    (tmp_path / "job.py").write_text(BLOCKS_AFTER_A_HEALTHY_WAIT)
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+    script = f"RANK=1 {sys.executable} job.py & echo $! > pid; RANK=0 {sys.executable} job.py"
+    with Job(under_run(["sh", "-c", script], seconds=2), tmp_path, env) as job:
+        job.hang_report(warning=("rank-stuck", [0], 7))
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+        (tmp_path / "go").write_text("")
+        assert job.finish() == 1
+        assert verdict(job.hang_report())[:2] == ("peer-died", [])
+
+
 @matrix
 def test_of_two_ranks_in_different_collectives_neither_is_named(tmp_path):
     with Job(under_run(torchrun("barrier", 1, ranks=2)), tmp_path) as job:

@@ -14,6 +14,7 @@ from ddpdoctor.ranks import py_spy
 from ddpdoctor.ranks.py_spy import Dump
 from ddpdoctor.ranks.track import RankTrack
 from ddpdoctor.ranks.work import Machine
+from ddpdoctor.run.hook_records import HookRecords
 
 ALL_REDUCE = (Collective(7, "all_reduce"),)
 
@@ -89,6 +90,10 @@ def blocked_in(folder, source):
 
 FOR_EVER = "threading.Event().wait()"
 IN_A_THREAD = "threading.Thread(target=lambda: {}).start()\n" + FOR_EVER
+HELD_LOCK = "lock = threading.Lock()\nlock.acquire()\n"
+FED_PIPE = "os.mkfifo('pipe')\nos.system('timeout 9 sh -c \"sleep 9 > pipe\" > /dev/null &')\n"
+"""The writer is not a child of the process."""
+STORE = "import torch.distributed\nstore = torch.distributed.TCPStore('127.0.0.1', 0, 1, True)\n"
 LISTENER = "listener = socket.create_server(('127.0.0.1', 0))\n"
 
 
@@ -105,6 +110,12 @@ LISTENER = "listener = socket.create_server(('127.0.0.1', 0))\n"
         pytest.param(IN_A_THREAD.format("time.sleep(99)"), True, id="a thread that sleeps"),
         pytest.param(LISTENER + "listener.accept()", True, id="a socket"),
         pytest.param("time.sleep(99)", True, id="a sleep"),
+        pytest.param(HELD_LOCK + "lock.acquire()", False, id="a lock"),
+        pytest.param(HELD_LOCK + "lock.acquire(True, 99)", True, id="a timeout without its keyword"),
+        pytest.param("load_block = time.sleep\nwith load_block(99): pass", True, id="a name like a lock's"),
+        pytest.param("for row in os.sys.stdin: pass", True, id="data on standard input"),
+        pytest.param(FED_PIPE + "open('pipe').read()", True, id="a named pipe that has a writer"),
+        pytest.param(STORE + "store.wait(['weights'])", True, id="a store"),
     ],
 )
 def test_only_a_wait_that_nothing_can_end_is_final(tmp_path, source, may_return):
@@ -114,6 +125,7 @@ def test_only_a_wait_that_nothing_can_end_is_final(tmp_path, source, may_return)
 
 
 SENDER = LISTENER + "sender = socket.create_connection(listener.getsockname())\n"
+HASHER = "import hashlib\nthreading.Thread(target=hashlib.pbkdf2_hmac, args=('md5', b'', b'', 10**9)).start()\n"
 REPEATEDLY = "[({}, time.sleep(0.05)) for _ in range(9999)]"
 
 
@@ -126,8 +138,13 @@ REPEATEDLY = "[({}, time.sleep(0.05)) for _ in range(9999)]"
             "subprocess.Popen('while sleep 0.05; do echo; done', shell=True)\n" + FOR_EVER, "subprocess", id="a child"
         ),
         pytest.param("while True: time.sleep(0.05)", "python", id="a loop that polls"),
+        pytest.param(STORE + HASHER + "store.wait(['weights'])", "cpu", id="a thread beside a store"),
     ],
 )
 def test_a_few_bytes_or_wakeups_are_a_sign_of_life(tmp_path, source, sign):
     with blocked_in(tmp_path, source) as state:
         assert sign in state.signs_of_life
+
+
+def test_run_spends_no_py_spy_on_a_ranks_other_children(busy, tmp_path):
+    assert HookRecords(str(tmp_path), tick_seconds=1).dump(busy.pid) is None

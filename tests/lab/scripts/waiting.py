@@ -131,6 +131,15 @@ def waits_for_an_idle_childs_named_pipe():
         stream.read()
 
 
+def waits_for_a_store():
+    import torch.distributed
+
+    store = torch.distributed.FileStore("weights-store", -1)
+    setter = f"import time, torch; time.sleep({SECONDS}); torch.distributed.FileStore('weights-store', -1).set('a', '')"
+    os.system(f'{sys.executable} -c "{setter}" &')
+    store.wait(["a"])
+
+
 def train(rank, way, /, **group):
     import torch
     import torch.distributed as dist
