@@ -45,6 +45,12 @@ class ProcessTrack:
             return replace(place, activity="input")
         return replace(place, activity="lock" if place.activity == "lock" else "file", file=file) if file else place
 
+    def dump_if_it_has_not_run(self, reading: process_table.Reading) -> Dump | None:
+        """Its last stacks, if they still hold. The hook's first record of a sleep may be from before it began."""
+        is_asleep = reading.wakeups is not None and not reading.main_is_running
+        dumps = [look.dump for look in list(self.looks)[-2:] if look.dump and look.reading == reading]
+        return dumps[-1] if is_asleep and len(dumps) == 2 else None
+
     def may_return(self, looks: Sequence[Look], place: Place | None) -> bool:
         """Whether the call that it was blocked in during these looks may end by itself."""
         return may_return(self.process.pid, looks, place, self.source_root)
@@ -139,13 +145,9 @@ class RankTrack(ProcessTrack):
         self._workers = {child.pid: self._workers.get(child.pid) or ProcessTrack(child) for child in self._descendants}
         for pid, worker in self._workers.items():
             reading = process_table.read_process(worker.process)
-            last = worker.looks[-1] if worker.looks else None
-            if reading:  # One that has not run since the last look stands where it stood.
-                is_asleep = reading.wakeups is not None and not reading.main_is_running
-                has_slept = last is not None and last.dump and last.reading == reading and is_asleep
-                worker.looks.append(
-                    Look(time.monotonic(), reading, last.dump if last and has_slept else read_stack(pid))
-                )
+            if reading:
+                dump = worker.dump_if_it_has_not_run(reading) or read_stack(pid)
+                worker.looks.append(Look(time.monotonic(), reading, dump))
 
     def _loading_workers(self, start: float) -> list[tuple[ProcessTrack, Place]]:
         """The workers that are making a batch, each with its place. One that was last seen running comes first."""

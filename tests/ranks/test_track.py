@@ -148,3 +148,22 @@ def test_a_few_bytes_or_wakeups_are_a_sign_of_life(tmp_path, source, sign):
 
 def test_run_spends_no_py_spy_on_a_ranks_other_children(busy, tmp_path):
     assert HookRecords(str(tmp_path), tick_seconds=1).dump(busy.pid) is None
+
+
+def test_a_workers_first_record_may_be_from_before_it_blocked(busy):
+    def stack(*frames):
+        return Dump(tuple(Frame(path, 1, function) for path, function in frames))
+
+    waits_for_a_batch = stack(("/site-packages/torch/utils/data/dataloader.py", "_try_get_data"))
+    starts = stack(("/site-packages/torch/__init__.py", "<module>"))
+    loads = stack(("/site-packages/torch/utils/data/_utils/worker.py", "_worker_loop"), ("/data.py", "__getitem__"))
+    records = [starts, loads, loads, loads]
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        worker = psutil.Process(child.pid)
+        while worker.status() != psutil.STATUS_SLEEPING:
+            time.sleep(0.05)
+        track = RankTrack(busy, RankProcess(rank=0))
+        track.measure_work(Machine(), [worker])
+        for _ in range(4):
+            track.look(lambda pid: records.pop(0) if pid == worker.pid else waits_for_a_batch)
+        assert track.state(start=0).worker is not None
