@@ -14,8 +14,8 @@ OTHER_ENDINGS = ("passwords", "secrets", "credential", "credentials", "creds", "
 SHORT_WORDS = ("key", "pass", "pwd", "pw", "auth", "signature", "cookie", "sessionid")
 # Last words of a name whose value describes a secret, or says where it is: `password_file`, `token_id`.
 DESCRIPTIONS = frozenset(
-    """count dir enabled env error file format helper id ids idx index len length mask name path required size sock
-    stdin type uri url var warning""".split()  # noqa: SIM905
+    """authentication count dir enabled env error file format helper id ids idx index len length mask name path
+    required size sock stdin type uri url var warning""".split()  # noqa: SIM905
 )
 # Words before "token" or "key" that make it a tokenizer's or a mapping's: `eos_token`, `sort_key`.
 HARMLESS_KINDS = frozenset(
@@ -52,7 +52,7 @@ def holds(name: str) -> Holds:
         return Holds.MAYBE if is_related else Holds.NO_SECRET
     if before and before[-1] in HARMLESS_KINDS:
         return Holds.MAYBE
-    if last in ("pass", "pwd", "pw") and before:
+    if last in ("pass", "pwd", "pw") and (before or name.endswith(".pass")):
         return Holds.PASSWORD
     is_qualified = bool(before) or name.startswith("-") or (name.isupper() and last != "pwd")
     return Holds.TOKEN if is_qualified or last.endswith("token") else Holds.MAYBE

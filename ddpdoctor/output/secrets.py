@@ -41,7 +41,7 @@ REST_OF_A_SETTING = r"(?:(?![,;]? (?:#|[\"']?[\w.-]{1,40}[\"']?(?:=|: )))[^\n])*
 # What stands for a secret and is none: a variable, a field of a format string, a placeholder.
 REFERENCE = (
     r"\$(?:[A-Z][A-Z_]*\d?|[a-z]+_[a-z_]+|token|password|env:\w+)|\$[{(].*|\{\{?[\w.\[\]()'\"]*\}{0,2}|%\w+%|%s"
-    r"|<[^<>]*>?|[*.…]+|None|True|False|null|true|false|str|bytes|bool|int|lambda|await|not"
+    r"|<[^<>]*>?|[*.…]+|None|True|False|null|true|false|str|bytes|bool|int|lambda|await|not|VALUE(?:,\.\.\.)?"
 )
 SHAPES = (
     r"(?<![\w-])(?:(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_live_|xox[abeprs]-|wandb_v1_|nvapi-|pypi-AgE|npm_"
@@ -59,6 +59,7 @@ CREDENTIALS = {
     "basic": r"\bBasic +((?=[a-z]{0,40}[A-Z0-9])(?![A-Z][a-z]*\b)[\w+/]{12,}=*)",
     "cookie": rf"(?i)\bcookie(?:{QUOTE})?\]? ?[:=,] *(?:b?{QUOTE})?([\w.-]{{1,80}}=[^\n\"']+)",
     "auth": r"(?i)auth ?=? ?\( ?[^(),\n]{1,80}, ?[\"']([^\"'\n]+)",
+    "curl": r"\bcurl\b[^\n|;&]{0,300}? (?:-[a-zA-Z]{1,8}u +|--user=)[\"']?([^\s\"':$]{1,80}:[^\s\"'$][^\s\"']*)",
     "login": r"login\((?:key ?= ?|[^(),\n=]{1,80}, ?)?[\"']([^\"'\n]+)[\"']\)",
     "-stdin": r"\b(?:echo|printf) +(?:-n +)?[\"']?([^\s\"'|]{1,2000})[\"']? *\|[^|\n]{0,200}-stdin",
     "?": rf"(?i)\?{PARAMETER}",

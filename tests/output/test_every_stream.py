@@ -17,6 +17,7 @@ import time
 import pytest
 
 from ddpdoctor import free_port
+from ddpdoctor.cli.main import COMMANDS
 from ddpdoctor.output.progress import Progress
 from tests.lab.doctor import DOCTOR, ROOT, doctor, run
 from tests.lab.hangs import Job
@@ -231,6 +232,11 @@ def test_preflight_and_its_exceptions(plant, busy_port):
     done = run([sys.executable, "train.py", *calls], plant.variables, plant.folder)
     assert re.findall(r"(?m)^\w+Error", done.out) == ["UsageError", "PreflightError", "PreflightError"], streams(done)
     assert plant.leaks(streams(done)) == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_nothing_is_hidden_in_a_commands_help(command):
+    assert "<hidden>" not in doctor(command, "--help").out
 
 
 def test_the_jobs_own_output_is_left_as_it_is(tmp_path):

@@ -80,6 +80,8 @@ HIDDEN = {
         "sshpass -p '§' ssh",
         "mysql -p§",
         "curl -s -u «bob:»§ https://a.org",
+        "curl -fsSLu «bob:»§ https://a.org",
+        "curl --user=«bob:»§ https://a.org",
         "aws configure set aws_secret_access_key §",
         "huggingface_hub.login('§')",
         "get(url, auth=('bob', '§'))",
@@ -100,6 +102,7 @@ KEPT = {
         "HF_TOKEN=$HF_TOKEN API_KEY=\"${API_KEY}\" f'--token {token}'",
         "--password-file /run/pw --use-auth-token --lr 1 NCCL_IB_PKEY=0x7fff PWD=/work",
         "TOKENIZERS_PARALLELISM=false tokenizer=gpt2, the token is missing",
+        "ssh -o PasswordAuthentication=no node1",
     ],
     "URLs": [
         "git+https://github.com/a/b.git@main ssh://git@github.com/a/b",
@@ -126,6 +129,10 @@ def test_a_secret_is_hidden_and_nothing_around_it(form):
 @pytest.mark.parametrize("secret", ["swordfish", "my_secret", "john.doe", "12345678", "$ecret99"])
 def test_a_secret_need_not_look_random(form, secret):
     assert without_secrets(form.format(secret)) == form.format("<hidden>")
+
+
+def test_a_dotted_name_is_enough_to_hide_a_plain_password():
+    assert without_secrets("db.pass=swordfish") == "db.pass=<hidden>"
 
 
 @pytest.mark.parametrize("text", flat(KEPT))
