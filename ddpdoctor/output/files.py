@@ -12,8 +12,8 @@ from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.frontend import Role
 
 FORMATS_BY_SUFFIX = {".json": "json", ".md": "markdown", ".markdown": "markdown", ".txt": "text", ".log": "text"}
-# How a report starts as text, as Markdown and as JSON.
-START_OF_A_REPORT = re.compile(rb'\Addpdoctor \d+\.\d|\A## ddpdoctor: |"tool":\s*\{\s*"name":\s*"ddpdoctor"')
+# How a report starts as text, which FORCE_COLOR makes bold, as Markdown and as JSON.
+START_OF_A_REPORT = re.compile(rb'\A(\x1b\[1m)?ddpdoctor \d+\.|\A## ddpdoctor: |"tool":\s*\{\s*"name":\s*"ddpdoctor"')
 
 
 def format_of(path: str) -> str | None:

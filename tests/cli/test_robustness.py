@@ -144,3 +144,9 @@ def test_a_report_never_overwrites_a_file_that_is_no_report(name, text, tmp_path
 def test_a_report_replaces_an_empty_file_and_then_an_earlier_report(name, tmp_path):
     in_shell(f'touch {name}; "$@" show r.json -o {name}; "$@" explain x.log -o {name}', [])
     assert "nccl-not-built" in (tmp_path / name).read_text()
+
+
+def test_a_report_that_was_saved_with_colours_can_be_replaced(tmp_path):
+    (tmp_path / "x.log").write_text("Training finished\n")
+    doctor("explain", "x.log", "-o", "report.txt", env={"FORCE_COLOR": 1, "TERM": "xterm"}, cwd=tmp_path)
+    assert doctor("explain", "x.log", "-o", "report.txt", cwd=tmp_path).exit_code == 0
