@@ -23,6 +23,8 @@ COMMENT_OR_MESSAGE = re.compile(r"(?i)(?:(?<!\S)#|^\s*(?:::|@?rem\b)).*|\b(?:ech
 DEFAULT = re.compile(r"""\$\{PYTHONPATH:?[-=](?!["']*\})|\bPYTHONPATH\s*\?=|setdefault\(["']PYTHONPATH["']""")
 TEST = re.compile(r"(?i:^\s*@?(?:if|elif|ifn?def|ifn?eq|test|case)\b|\[ ).*PYTHONPATH")
 ADDITION = re.compile(rf"PYTHONPATH\s*(?:\+=|:?=.*{VALUE})")
+BRANCHES = re.compile(r"(?is)\s*@?(?:if|elif|case).*?(?:\b(?:fi|endif|esac)\b|\Z)|[^\n]*")
+"""From a test to the end of its `if` or `case`, or else of its line."""
 IN_A_PATH = re.compile(rf'(?:{VALUE}|\$\{{PYTHONPATH:?[-=][^}}]*\}})"?(?:/|\\\w)')
 PASSED_ON = re.compile(rf"(?<![$%!{{(:])PYTHONPATH\b|[:;]{VALUE}|{VALUE}[:;]")
 """The value goes into a list, or the line names the variable that gets it."""
@@ -74,20 +76,27 @@ def uses_of_pythonpath(scripts: Mapping[str, str], variables: Mapping[str, str])
 
 def _uses_in(path: str, text: str) -> Iterator[PythonpathUse]:
     is_python = path.endswith(".py")
-    # A test for an empty PYTHONPATH mostly guards an addition to it, and then both branches do the same.
-    tests_are_defaults = not (is_python or ADDITION.search(text))
-    for number, line in enumerate(text.splitlines(), 1):
+    lines = text.splitlines()
+    is_a_list = False  # Once a script has added to it, it is not empty, and the script doesn't take it for one path.
+    for number, line in enumerate(lines, 1):
         code = COMMENT_OR_MESSAGE.sub("", line) if "PYTHONPATH" in line else ""
-        if not is_python and _uses_it_as_a_path(code):
+        may_be_as_given = bool(code) and not (is_python or is_a_list)
+        if (not is_python and IN_A_PATH.search(code)) or (may_be_as_given and _uses_the_bare_value(code)):
             yield PythonpathUse(path, number, line.strip(), is_a_default=False)
-        elif DEFAULT.search(code) or (tests_are_defaults and TEST.search(code)):
+        elif DEFAULT.search(code) or (may_be_as_given and TEST.search(code) and not _adds(lines[number - 1 :])):
             yield PythonpathUse(path, number, line.strip(), is_a_default=True)
+        elif ADDITION.search(code):
+            is_a_list = True
 
 
-def _uses_it_as_a_path(line: str) -> bool:
-    return bool(
-        IN_A_PATH.search(line) or (re.search(VALUE, line) and not (PASSED_ON.search(line) or TEST.search(line)))
-    )
+def _uses_the_bare_value(line: str) -> bool:
+    return bool(re.search(VALUE, line)) and not (PASSED_ON.search(line) or TEST.search(line))
+
+
+def _adds(lines: Sequence[str]) -> bool:
+    """Whether the test in the first line guards an addition, so that both of its branches do the same."""
+    branches = BRANCHES.match("\n".join(lines))
+    return bool(branches and ADDITION.search(branches[0]))
 
 
 def sparing_pythonpath(

@@ -17,6 +17,14 @@ WITH_A_DEFAULT = {
     "for one command": ({"a.sh": "PYTHONPATH=${PYTHONPATH-src} python t.py"}, ["bash", "a.sh"]),
     "inline": ({}, ["sh", "-c", f"{DEFAULT}; python t.py"]),
     "a test": ({"a.sh": 'if [ -z "$PYTHONPATH" ]; then\n  export PYTHONPATH=src\nfi\npython t.py'}, ["sh", "a.sh"]),
+    "a test, and an addition later": (
+        {"a.sh": '[ -n "$PYTHONPATH" ] || export PYTHONPATH=src\nPYTHONPATH=$PYTHONPATH:lib\npython t.py'},
+        ["sh", "a.sh"],
+    ),
+    "an if, and an addition later": (
+        {"a.sh": 'if [ -z "$PYTHONPATH" ]; then\n export PYTHONPATH=src\nfi\nPYTHONPATH=$PYTHONPATH:lib\npython t.py'},
+        ["sh", "a.sh"],
+    ),
     "make": ({"Makefile": "export PYTHONPATH ?= src\nall:\n\t@python t.py"}, ["make"]),
     "make in a script": (
         {"a.sh": "make -s", "Makefile": "include env.mk\nall:\n\tpython t.py", "env.mk": "export PYTHONPATH ?= src"},
@@ -88,6 +96,9 @@ def test_bash_is_otherwise_as_it_would_be(project):
         ("", 'export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}src"'),
         ("", 'if [ -z "$PYTHONPATH" ]; then\n export PYTHONPATH=src\nelse\n export PYTHONPATH=src:$PYTHONPATH\nfi'),
         ("", f'# {DEFAULT}\nexport PYTHONPATH=src:$PYTHONPATH\necho "path: ${{PYTHONPATH:-none}}" >&2'),
+        ("", 'log() { :; }\nexport PYTHONPATH=src:$PYTHONPATH\nlog "Python path: $PYTHONPATH"'),
+        ("", "export PYTHONPATH=src:$PYTHONPATH\ncat >settings <<END\npath $PYTHONPATH\nEND"),
+        ("", 'export PYTHONPATH=src:$PYTHONPATH\nif [ -n "$PYTHONPATH" ]; then :; fi'),
         ("src", DEFAULT),
     ],
 )
@@ -103,7 +114,13 @@ def test_a_script_that_only_adds_to_pythonpath_keeps_the_hook(project, before, l
         ("python ${PYTHONPATH:-.}/x.py", True),
         ("ROOT=$PYTHONPATH", True),
         (': "${PYTHONPATH:=src}"', True),
+        ("ROOT=$PYTHONPATH\nPYTHONPATH=$PYTHONPATH:lib", True),
         ("ifndef PYTHONPATH", True),
+        ("ifndef PYTHONPATH\nPYTHONPATH := a\nelse\nPYTHONPATH := a:$(PYTHONPATH)\nendif", False),
+        ("if defined PYTHONPATH (\nset PYTHONPATH=a;%PYTHONPATH%\n) else (\nset PYTHONPATH=a\n)", False),
+        ('if [ -z "$PYTHONPATH" ]\nthen\n PYTHONPATH=a\nelse\n PYTHONPATH=a:$PYTHONPATH\nfi', False),
+        ('case ":$PYTHONPATH:" in\n*:a:*) ;;\n*) PYTHONPATH=a:$PYTHONPATH ;;\nesac', False),
+        ('[ -z "$PYTHONPATH" ] && PYTHONPATH=a || PYTHONPATH=a:$PYTHONPATH', False),
         ("\tpython $(PYTHONPATH)/x.py", True),
         ("python %PYTHONPATH%\\x.py", True),
         ('if "%PYTHONPATH%"=="" set PYTHONPATH=src', True),
