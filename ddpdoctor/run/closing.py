@@ -8,7 +8,7 @@ import sys
 from dataclasses import replace
 from typing import Iterable, Sequence
 
-from ddpdoctor.diagnosis.verdict import build_report, is_complete, rebuilt
+from ddpdoctor.diagnosis.verdict import build_report, is_complete, judged_again, rebuilt
 from ddpdoctor.model.activity import JobActivity
 from ddpdoctor.model.facts import Facts, Section
 from ddpdoctor.model.job import Interpreter, Job
@@ -24,6 +24,9 @@ from ddpdoctor.plugins.declare import Probe
 from ddpdoctor.process.own_command import own_command
 from ddpdoctor.run.decision import Decision
 from ddpdoctor.run.permanent import shown
+
+SILENT_FAULTS = ("wrong-sum", "gpu-hardware-fault", "bad-gpu", "bad-gpu-link", "bad-node")
+"""A job can end well with these, and have wrong results."""
 
 
 def case_of(decision: Decision | None, job: Job, options: Options, catalog: Catalog) -> Case:
@@ -54,6 +57,17 @@ def with_activity(
     return rebuilt(
         report, [*report.findings, *findings], results, complete=is_complete(report), ignore=ignore, facts=facts
     )
+
+
+def after_a_success(report: Report) -> Report:
+    """Make warnings of the errors that were found at the job's start, since an error says that the job will fail."""
+    findings = [
+        replace(finding, severity="warning", summary=f"{finding.summary} The job succeeded all the same.")
+        if finding.severity == "error" and finding.code not in SILENT_FAULTS
+        else finding
+        for finding in report.findings
+    ]
+    return judged_again(report, findings, complete=True)
 
 
 def without_patch_remedies(report: Report) -> Report:

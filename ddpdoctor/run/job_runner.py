@@ -209,6 +209,9 @@ class JobRunner:
             closing.write_permanent(self._permanent_steps(activity))
         latest = self._decisions[-1] if self._decisions else None
         report = latest.report if latest else None
+        # A wrapper can exit with 0 after its job has failed, as with `torchrun train.py | tee log`.
+        if report and not ending.exit_code and (self._command.is_readable or (watcher and watcher.has_joined)):
+            report = closing.after_a_success(report)
         has_failed = bool(ending.exit_code) and not ending.lost_its_reader
         is_explained = has_failed and not (latest and latest.stopped)
         if is_explained:

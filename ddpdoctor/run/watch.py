@@ -42,6 +42,8 @@ class JobWatcher:
         self.activity = activity
         self.faults: list[str] = []
         """What went wrong in the hook, in a doctor that it started, or here."""
+        self.has_joined = False
+        """Whether a call of `init_process_group` has returned."""
         self._folder, self._words = JobFolder(folder), words
         self._on_decision, self._on_progress, self._on_change = on_decision, on_progress, on_change
         self._events = EventReader(folder)
@@ -106,6 +108,8 @@ class JobWatcher:
             self._has_a_group = True
             packages = tuple(sorted({*activity.group_made_through, *event["through"]}))
             self.activity = replace(activity, group_made_through=packages)
+        elif kind == "joined":
+            self.has_joined = True
         elif kind == "one-process" and event["asked"] > 1:
             self.activity = replace(activity, one_process=activity.one_process or from_json(OneProcess, event))
         elif kind == "progress":

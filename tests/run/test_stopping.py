@@ -1,5 +1,6 @@
 """`run` stops a job only for a fault that the job's own code can't undo, and then says how to go on."""
 
+import json
 import re
 import socket
 import sys
@@ -7,6 +8,9 @@ import sys
 import pytest
 
 from ddpdoctor import free_port
+from ddpdoctor.diagnosis.verdict import build_report
+from ddpdoctor.run.closing import after_a_success
+from ddpdoctor_checks.collectives.all_reduce import WRONG_SUM
 from tests.lab.doctor import DOCTOR, doctor, run
 from tests.lab.jobs import TORCHRUN
 
@@ -53,6 +57,27 @@ def test_a_python_without_torch_is_run(tmp_path):
 def test_standard_output_holds_one_report_of_a_job_that_goes_on_after_an_error():
     done = doctor("run", "--json", "--passive", "--only=network", "--", sys.executable, "-c", "", env={"RANK": 0})
     assert (done.exit_code, done.codes) == (0, ["missing-launcher-env"])
+
+
+def test_an_error_is_a_warning_in_the_last_report_if_the_job_succeeded(tmp_path):
+    command = ["--", sys.executable, script(tmp_path, "print('ran')")]
+    done = doctor("run", "--json", "--passive", "--only=network", *command, env={"RANK": 0})
+    assert json.loads(done.out)["verdict"] == "warnings"
+
+
+@lab
+@pytest.mark.parametrize(("interface", "verdict"), [("lo", "warnings"), ("ib9", "not-ready")])
+def test_behind_a_wrapper_that_always_exits_with_0_the_process_group_decides(tmp_path, interface, verdict):
+    job = f"import os, torch.distributed as d; os.environ['GLOO_SOCKET_IFNAME'] = '{interface}'"
+    launch = [*TORCHRUN, "--standalone", script(tmp_path, f"{job}; d.init_process_group('gloo')")]
+    command = ["--", "sh", "-c", '"$@"; true', "sh", *launch]
+    done = doctor("run", "--json", "--budget=0", *command, env={"GLOO_SOCKET_IFNAME": "ib9"})
+    assert json.loads(done.out)["verdict"] == verdict
+
+
+def test_a_wrong_sum_stays_an_error_after_a_job_that_succeeded():
+    report = build_report("check", [WRONG_SUM.error("Rank 1 got another sum.")], complete=True)
+    assert after_a_success(report).verdict == "not-ready"
 
 
 @lab

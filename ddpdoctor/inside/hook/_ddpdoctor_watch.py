@@ -61,7 +61,7 @@ def _on_c10d(c10d: Any) -> None:
     if run and run["flags"]["fix"] and not _was_examined() and not NO_SCRIPT.match(program):
         _guarded(lambda: _apply(doctor.ask("import", [], script_folder=sys.path[0]), examined=sys.executable))
     if run:
-        _wrap(c10d, "init_process_group", before=_before_init)
+        _wrap(c10d, "init_process_group", before=_before_init, after=lambda *_: doctor.tell("joined"))
 
 
 def _report_to_the_doctor(c10d: Any) -> Any:
