@@ -213,6 +213,8 @@ def _wakeups(pid: int, thread: int) -> int | None:
 
 
 def _read(path: str) -> str:
+    if not psutil.LINUX:  # Under Wine, /proc is the host's, where the same id is another process's.
+        return ""
     try:
         with open(path, errors="replace") as file:
             return file.read()

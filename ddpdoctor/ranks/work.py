@@ -21,7 +21,7 @@ class Counters(NamedTuple):
     """What some processes have done since they started, without their service threads."""
 
     cpu_seconds: Mapping[int, float]
-    """By process."""
+    """By process, and on Windows by thread."""
     file_bytes: Mapping[int, int]
     """By process. Pipes count as files."""
     socket_bytes: Mapping[int, int]
@@ -111,17 +111,24 @@ def _rise(readings: Sequence[Mapping[Hashable, float]]) -> float:
 
 
 def _counters(processes: Sequence[psutil.Process], socket_bytes: Mapping[int, int]) -> Counters:
-    cpu_seconds, file_bytes, sockets = {}, {}, set()
+    cpu_seconds: dict[int, float] = {}
+    file_bytes, sockets = {}, set()
     for process in processes:
         names = process_table.thread_names(process.pid)
         service_threads = [thread for thread, name in names.items() if SERVICE_THREADS.match(name)]
         with contextlib.suppress(psutil.Error):
-            # The system adds the counters of a child that has ended to its parent's.
-            service_seconds = sum(process_table.thread_cpu_seconds(process.pid, thread) for thread in service_threads)
-            cpu_seconds[process.pid] = sum(process.cpu_times()[:4]) - service_seconds
+            cpu_seconds.update(_cpu_seconds(process, service_threads))
             file_bytes[process.pid] = _file_bytes(process, service_threads)
         sockets.update(process_table.socket_inodes(process.pid))
     return Counters(cpu_seconds, file_bytes, {inode: socket_bytes[inode] for inode in sockets & socket_bytes.keys()})
+
+
+def _cpu_seconds(process: psutil.Process, service_threads: Sequence[int]) -> dict[int, float]:
+    if psutil.WINDOWS:  # Asked for the times of a whole process, Wine gives those of the caller.
+        return {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
+    service_seconds = sum(process_table.thread_cpu_seconds(process.pid, thread) for thread in service_threads)
+    # The system adds the counters of a child that has ended to its parent's.
+    return {process.pid: sum(process.cpu_times()[:4]) - service_seconds}
 
 
 def _file_bytes(process: psutil.Process, service_threads: Sequence[int]) -> int:
