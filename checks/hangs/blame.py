@@ -10,7 +10,15 @@ from typing import Callable, Hashable, Iterable, Literal, NamedTuple, Sequence, 
 
 from ddpdoctor import Location, Place, RankStates, SeenRank
 
-from .waits import HeldUp, has_pending_collective, held_up, is_known_to_wait, is_waiting, line_of_call
+from .waits import (
+    HeldUp,
+    has_pending_collective,
+    held_up,
+    is_known_to_wait,
+    is_measured_to_wait,
+    is_waiting,
+    line_of_call,
+)
 
 T = TypeVar("T")
 Kind = Literal[
@@ -76,12 +84,16 @@ def find_fault(job: RankStates) -> Fault | None:
             return _without_a_wait(job, ranks)
         return fault._replace(is_certain=fault.is_certain and any(map(_asks_a_person, fault.about)))
     if fault:
-        return fault
+        return fault._replace(is_certain=fault.is_certain and not all(map(_may_wait_for_something_else, waiting)))
     # Nothing singles a rank out here, so the wait may be for whatever is alive: a thread, a child or a slow transfer.
     fault = _all_wait(job, waiting, others, held)
-    unsure = [rank for rank in ranks if not is_known_to_wait(rank.state) or _activity(rank) == "rendezvous"]
-    may_be_elsewhere = [rank for rank in unsure if rank.state.may_return]
-    return fault._replace(is_certain=fault.is_certain and not job.with_signs_of_life() and not may_be_elsewhere)
+    may_go_on = job.with_signs_of_life() or any(map(_may_wait_for_something_else, ranks))
+    return fault._replace(is_certain=fault.is_certain and not may_go_on)
+
+
+def _may_wait_for_something_else(rank: SeenRank) -> bool:
+    """Whether its call may return by itself, and no measurement shows that it waits for another rank."""
+    return rank.state.may_return and not is_measured_to_wait(rank.state)
 
 
 def _may_be_computing(job: RankStates, rank: SeenRank) -> bool:

@@ -41,8 +41,13 @@ def is_waiting(state: RankState) -> bool:
 def is_known_to_wait(state: RankState) -> bool:
     """Whether a timeout, its records, its stack or NVML shows that a rank waits. On a GPU it may only be presumed."""
     in_a_call = state.place is not None and state.place.activity in WAITS_FOR_RANKS
+    return in_a_call or is_measured_to_wait(state)
+
+
+def is_measured_to_wait(state: RankState) -> bool:
+    """Whether a timeout, its records or NVML shows that a rank waits."""
     gpu_waits = state.gpu is not None and state.gpu.use == "waiting"
-    return state.timed_out or has_pending_collective(state) or in_a_call or gpu_waits
+    return state.timed_out or has_pending_collective(state) or gpu_waits
 
 
 def has_pending_collective(state: RankState) -> bool:

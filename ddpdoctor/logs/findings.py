@@ -141,7 +141,9 @@ def _output_that_may_say_why(events: Sequence[LogEvent], inconclusive: Problem |
     """The job's last output before these events, if the first only shows that some process has left."""
     if not events or events[0].tier != Tier.ECHO:
         return None
-    has_left = events[0].reports_a_wait or (events[0].ends_the_job and events[0].problem is inconclusive)
+    first = events[0]
+    has_exited = first.ends_the_job and first.problem is inconclusive and "signal" not in first.matched
+    has_left = first.reports_a_wait or has_exited
     return min(events, key=lambda event: event.line).last_output if has_left else None
 
 

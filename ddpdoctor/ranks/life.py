@@ -55,8 +55,8 @@ def may_return(pid: int, looks: Sequence[Look], place: Place | None, source_root
     """Whether the call that a process is blocked in may end by itself, as a sleep, a child or a socket does."""
     dump = next((look.dump for look in reversed(looks) if look.dump), None)
     if place and place.activity in (*WAITS_FOR_RANKS, "gpu"):
-        # Any process can set a key that the job's own code waits for in a store.
-        return place.activity == "rendezvous" and bool(dump and place_of(dump.stack).activity == "code")
+        # Where only the line's text says so, it may wait for a key or a future that comes from outside the job.
+        return place.activity != "gpu" and bool(dump and place_of(dump.stack).activity == "code")
     if place is None or dump is None or _runs_python(looks):
         return True
     if place.activity == "lock":

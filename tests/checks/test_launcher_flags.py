@@ -21,7 +21,7 @@ from tests.logs.reading import catalog
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 OF_OTHER_PROGRAMS = {
-    "ddpdoctor": "--fix --backend --deep --timeout --join-timeout --budget --version --on-hang",
+    "ddpdoctor": "--fix --backend --deep --timeout --join-timeout --budget --version --on-hang --no-hook",
     "containers": "--add-host --hostname --gpus --device --nv --shm-size --ulimit --memory --cpus --cap-add",
     "Slurm": "--gres --gres-flags --gpu-bind --gpus-per-node --gpus-per-task --mem --cpus-per-task --ntasks-per-node",
     "the user's script": "--local_rank --local-rank --ddp_backend --dist-backend --disable-custom-all-reduce",

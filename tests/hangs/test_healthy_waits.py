@@ -75,8 +75,9 @@ def test_a_call_that_may_return_is_a_warning_which_is_taken_back(tmp_path, way):
         assert "the job moved again" in job.output
 
 
-def test_a_store_may_get_its_key_from_outside_the_job(tmp_path):
-    with start([*TWO_RANKS, WAITING, "waits_for_a_store"], tmp_path) as job:
+@pytest.mark.parametrize("way", ["waits_for_a_store", "waits_for_a_remote_result"])
+def test_a_call_that_only_reads_like_a_wait_for_the_ranks_may_return(tmp_path, way):
+    with start([*TWO_RANKS, WAITING, way], tmp_path) as job:
         assert_it_was_left_to_finish(job)
 
 

@@ -201,8 +201,10 @@ def test_inside_a_framework(lab_python, tmp_path, framework, launcher, scenario,
     port = {"accelerate": "--main_process_port", "deepspeed": "--master_port"}.get(launcher[3:].partition(".")[0])
     command = [python, *launcher.split(), *([f"{port}={free_port()}"] if port else []), script, scenario, culprit]
     with Job(under_run(command, seconds=20), tmp_path, {"ACCELERATE_USE_CPU": "true", "HF_HUB_OFFLINE": 1}) as job:
-        for run in (job.ready(1).attach(seconds=5), job.hang_report()):
-            assert verdict(run) == (code, [culprit], line_of(scenario, script))
+        # Lightning's rank 0 has threads that wake, so there it is a warning.
+        right = (code, [culprit], line_of(scenario, script))
+        for run in (job.ready(1).attach(seconds=5), job.hang_report(warning=right)):
+            assert verdict(run) == right
 
 
 @matrix

@@ -281,3 +281,11 @@ def test_a_missing_handler_on_windows_foretells_nccl():
 def test_a_rank_that_only_saw_another_die_is_not_blamed():
     report = explain(traceback(PEER_CLOSED, rank=0) + launcher(rank=0))
     assert (report.findings[0].tier, report.facts["log"]["first_to_fail"]) == (Tier.ECHO, None)
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_quoted"), [("failed with exit code 1", True), ("terminated with signal SIGUSR1", False)]
+)
+def test_the_last_output_may_be_that_of_sys_exit_unless_a_signal_ended_the_job(ending, is_quoted):
+    evidence = explain(f"no such dataset\nThe command {ending}\n").findings[0].evidence
+    assert ("no such dataset" in evidence[-1]) == is_quoted

@@ -220,6 +220,7 @@ ALIVE_IN_BARRIER = replace(BARRIER, signs_of_life=("bytes",))
         pytest.param([replace(LOCKED, signs_of_life=("cpu",)), BARRIER], id="a lock, and a thread at work"),
         pytest.param([replace(LOADING, may_return=True)] * 2, id="every loader waits for a server"),
         pytest.param([READING, POLLING, BARRIER], id="another rank may yet write to the pipe"),
+        pytest.param([at(14, source="reply.wait()", may_return=True), GONE], id="a future, and a rank has finished"),
         pytest.param([RankState(signs_of_life=("cpu",)), MEETING], id="no stack, and at work"),
         pytest.param([replace(PLAIN_LINE, may_return=True), ITEM], id="on a GPU, in a call that is unknown"),
     ],

@@ -140,6 +140,15 @@ def waits_for_a_store():
     store.wait(["a"])
 
 
+def waits_for_a_remote_result():
+    """As for an RPC, the wait is a call into C that only reads like a collective's."""
+    import torch
+
+    future = torch._C.Future([])
+    threading.Timer(SECONDS, future.set_result, [1]).start()
+    future.wait()
+
+
 def train(rank, way, /, **group):
     import torch
     import torch.distributed as dist
