@@ -17,7 +17,7 @@ SCHEMA = json.loads((ROOT / "reports/schema.json").read_text())
 DOCTOR = [sys.executable, "-m", "ddpdoctor"]
 STEERING = re.compile(
     r"(MASTER|NCCL|GLOO|CUDA|SLURM|OMPI|PMI|MPI|PET|TORCH\w*)_.*|(LOCAL_|NODE_)?RANK|.*WORLD_SIZE|USE_LIBUV"
-    r"|DDPDOCTOR_TOKEN|MAKE(FLAGS|OVERRIDES)"
+    r"|DDPDOCTOR_TOKEN|MAKE(FLAGS|OVERRIDES|LEVEL)"
 )
 
 

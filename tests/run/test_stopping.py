@@ -23,7 +23,8 @@ dist.init_process_group("{backend}", rank=0, world_size=1)
 print("trained")
 """
 WITHOUT_A_TEMPORARY_FOLDER = (
-    'for folder in /tmp /var/tmp; do mount -t tmpfs -o ro none $folder; done; cd /proc; unset TMPDIR; exec "$@"'
+    "for folder in /tmp /var/tmp; do mount --rbind $folder $folder; mount -o remount,bind,ro $folder; done; "
+    'cd /proc; unset TMPDIR; exec "$@"'
 )
 
 
