@@ -83,7 +83,8 @@ def test_bash_gets_the_hook_after_its_default_also_in_a_venv_and_in_an_inner_scr
 
 
 def test_bash_is_otherwise_as_it_would_be(project):
-    script = f"set -x\nown\nfalse\necho $? $_\nfalse | true\necho ${{PIPESTATUS[*]}}\n{DEFAULT}\ntrue\ntrap -p"
+    # The two commands of a pipeline would race to write their trace.
+    script = f"false | true\necho ${{PIPESTATUS[*]}}\nset -x\nown\nfalse\necho $? $_\n{DEFAULT}\ntrue\ntrap -p"
     project({"a.sh": f"exec 2>&1\n{script}", "start-up": "own() { echo own; }"})
     env = {"BASH_ENV": "$PWD/start-up"}
     assert doctor(*QUICK, "--", "bash", "a.sh", env=env).out == run(["bash", "a.sh"], env).out
