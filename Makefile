@@ -41,7 +41,7 @@ lint: .venv/tools
 
 test-lab: .venv/tools lab-tools
 	$(BIN)/python -m tests.lab.pythons $(LAB_PYTHONS)
-	$(PYTEST) -n 3 -m "lab and not matrix" $(ARGS)
+	$(PYTEST) -n 4 --dist worksteal -m "lab and not matrix" $(ARGS)
 
 test-matrix: .venv/tools lab-tools
 	$(BIN)/python -m tests.lab.pythons $(LAB_PYTHONS) $(MATRIX_PYTHONS)

@@ -41,8 +41,7 @@ def has_advanced(before: Look, after: Look) -> bool:
     if None not in (before.counts, after.counts) and before.counts != after.counts:
         return True
     gloo_woke = None not in (old.gloo_wakeups, new.gloo_wakeups) and old.gloo_wakeups != new.gloo_wakeups
-    kept_the_gil = old.wakeups == new.wakeups and all(look.dump.holds_gil for look in (before, after) if look.dump)
-    if gloo_woke and not kept_the_gil:  # A thread that waits for the GIL wakes every few milliseconds to ask again.
+    if gloo_woke and not _kept_the_gil(before, after):  # A thread that waits for the GIL wakes to ask again.
         return True
     if before.dump is None or after.dump is None:
         return False
@@ -56,6 +55,13 @@ def has_advanced(before: Look, after: Look) -> bool:
         return before.counts is None or first.is_point_to_point or second.is_point_to_point
     # On a CPU the main thread sleeps until its collective is done. On a GPU it may poll.
     return old.wakeups != new.wakeups and before.counts is None and not new.uses_cuda
+
+
+def _kept_the_gil(before: Look, after: Look) -> bool:
+    """Whether one call held the GIL from one look to the next. A page fault can put its thread to sleep meanwhile."""
+    dumps = [look.dump for look in (before, after) if look.dump]
+    has_stayed = before.reading.wakeups == after.reading.wakeups or (len(dumps) == 2 and _is_on_one_line(dumps))
+    return has_stayed and all(dump.holds_gil for dump in dumps)
 
 
 def usual_stack(looks: Sequence[Look]) -> Stack | None:

@@ -11,6 +11,8 @@ import pytest
 from ddpdoctor.logs import Frame
 from ddpdoctor.model.ranks import Collective, GroupProgress, RankProcess
 from ddpdoctor.ranks import py_spy
+from ddpdoctor.ranks.motion import Look, has_advanced
+from ddpdoctor.ranks.process_table import Reading
 from ddpdoctor.ranks.py_spy import Dump
 from ddpdoctor.ranks.track import RankTrack
 from ddpdoctor.ranks.work import Machine
@@ -167,3 +169,10 @@ def test_a_workers_first_record_may_be_from_before_it_blocked(busy):
         for _ in range(4):
             track.look(lambda pid: records.pop(0) if pid == worker.pid else waits_for_a_batch)
         assert track.state(start=0).worker is not None
+
+
+def test_a_gloo_worker_that_asks_for_the_gil_is_no_progress_though_the_thread_that_holds_it_had_a_page_fault():
+    dump = Dump((Frame("/p/train.py", 7, "<module>"),), holds_gil=True)
+    before = Look(0.0, Reading(False, wakeups=10, gloo_wakeups=100), dump)
+    after = Look(1.0, Reading(False, wakeups=11, gloo_wakeups=300), dump)
+    assert not has_advanced(before, after)

@@ -123,13 +123,15 @@ def test_a_link_in_place_of_the_folder_is_not_followed(tmp_path):
 
 @pytest.mark.lab
 @pytest.mark.parametrize(
-    ("scenario", "clean"),
+    ("scenario", "code", "clean"),
     [
-        pytest.param("sleep", lambda folder: (folder / "watched").unlink(), id="one-file"),
-        pytest.param("gil-wanted", lambda folder: shutil.rmtree(folder.rename(folder.with_name("old"))), id="folder"),
+        pytest.param("lock", "rank-stuck", lambda folder: (folder / "watched").unlink(), id="one-file"),
+        pytest.param(
+            "gil-wanted", "rank-busy", lambda folder: shutil.rmtree(folder.rename(folder.with_name("old"))), id="folder"
+        ),
     ],
 )
-def test_a_hang_after_a_cleaning_gets_its_rank_and_line(tmp_path, scenario, clean):
+def test_a_hang_after_a_cleaning_gets_its_rank_and_line(tmp_path, scenario, code, clean):
     waits_for_the_cleaning = (
         "import os, runpy, sys, time, torch\n"
         "open(f'started-{os.getpid()}', 'w').close()\n"
@@ -145,7 +147,8 @@ def test_a_hang_after_a_cleaning_gets_its_rank_and_line(tmp_path, scenario, clea
         clean(folder_of(job))
         time.sleep(3)
         (tmp_path / "cleaned").touch()
-        assert verdict(job.hang_report()) == ("rank-stuck", [1], line_of(scenario))
+        right = (code, [1], line_of(scenario))
+        assert verdict(job.hang_report(warning=right)) == right
 
 
 WATCHES_THE_COLLECTOR = """
