@@ -35,6 +35,11 @@ SYSTEMS = {
     "x86_64-apple-darwin": 8,
     "aarch64-apple-darwin": 9,
 }
+FIRST_USERS = "x86_64-pc-windows-msvc"
+
+
+def in_the_matrix(value):
+    return pytest.param(value, marks=pytest.mark.matrix)
 
 
 def test_every_package_is_shipped():
@@ -129,7 +134,9 @@ def python_38(tmp_path_factory):
 
 @pytest.mark.lab
 @pytest.mark.parametrize(
-    "packages", [[], OF_2021, lowest_releases()], ids=["nothing", "packages of 2021", "the lowest releases"]
+    "packages",
+    [in_the_matrix([]), OF_2021, in_the_matrix(lowest_releases())],
+    ids=["nothing", "packages of 2021", "the lowest releases"],
 )
 def test_without_a_compiler_it_changes_nothing_and_works(sources, python_38, lab_python, packages, tmp_path):
     subprocess.run([python_38, "-m", "venv", tmp_path / "env"], check=True)
@@ -172,7 +179,7 @@ def uv(tmp_path_factory):
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("system", [in_the_matrix(system) if system != FIRST_USERS else system for system in SYSTEMS])
 def test_the_releases_that_an_installer_picks_all_have_wheels(uv, system):
     def resolved(minor, *flags):
         command = [uv, "pip", "compile", "-", "--no-config", "--no-header", "--no-annotate", "--python", sys.executable]

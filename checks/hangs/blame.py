@@ -223,8 +223,8 @@ def _all_wait(
     if any(rank.state.place and rank.state.place.call == "init_process_group" for rank in waiting) or all(
         _activity(rank) == "rendezvous" and not job.is_whole for rank in waiting
     ):
-        # A rank that is out of sight may be preparing data, or its node may be starting late.
-        return _at("unmet", waiting, False, waiting)._replace(is_certain=job.is_whole or not job.watched_seconds)
+        # A node may be starting late, and the store looks up each client's name, which can take seconds a rank.
+        return _at("unmet", waiting, False, waiting)._replace(is_certain=not job.watched_seconds)
     waits_in_a_group = {rank.who for rank in waiting if has_pending_collective(rank.state)}
     crossed = next((each for each in held if each.behind and {r.who for r in each.behind} <= waits_in_a_group), None)
     sees_all = job.is_whole and not any(rank.state.place is None and not rank.state.groups for rank in unread)

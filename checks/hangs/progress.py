@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Sequence
 
-from ddpdoctor import Facts, Finding, Place, RankStates, SeenRank, check, count, duration, named, numbered
+from ddpdoctor import Facts, Finding, Place, RankState, RankStates, SeenRank, check, count, duration, named, numbered
 
 from ..cluster.roll_call import RANKS_MISSING
 from ..collectives.bandwidth import SLOW_RANK
@@ -194,11 +194,15 @@ def _out_of_sight(job: RankStates) -> str:
 def _how_long(job: RankStates) -> str:
     if not job.watched_seconds:
         return "" if job.is_overdue else "That is one moment, which doesn't show whether they move."
-    may_have_moved = job.with_signs_of_life() or any(same.state.may_return for same in job.states)
+    may_have_moved = job.with_signs_of_life() or any(_may_move_unseen(same.state) for same in job.states)
     watched = f"{'That lasted' if may_have_moved else 'Nothing moved in'} the {duration(job.watched_seconds)}"
     is_longer = job.still_seconds > job.watched_seconds + 2
     longer = f", and no collective has finished for {duration(job.still_seconds)}" if is_longer else ""
     return f"{watched} that it was watched{longer}."
+
+
+def _may_move_unseen(state: RankState) -> bool:
+    return state.may_return or (state.place is not None and state.place.activity == "rendezvous")
 
 
 def _life(ranks: Sequence[SeenRank]) -> str:

@@ -274,7 +274,7 @@ def test_a_worker_of_an_elastic_or_lightning_job_is_not_taken_for_node_0(host, a
     assert (run.exit_code, run.codes, "other machines" in run.report["untested"]) == (0, [], True)
 
 
-@pytest.mark.parametrize("flags", [(), ("--deep",)], ids=["plain", "deep"])
+@pytest.mark.parametrize("flags", [(), pytest.param(("--deep",), marks=pytest.mark.matrix)], ids=["plain", "deep"])
 def test_of_three_nodes_the_one_with_a_slow_link_is_named_and_the_job_is_not_called_ready(network, flags):
     hosts = [network.add() for _ in range(3)]
     hosts[2].sh("tc qdisc add dev eth0 root tbf rate 100mbit burst 64kb latency 100ms")
@@ -285,6 +285,7 @@ def test_of_three_nodes_the_one_with_a_slow_link_is_named_and_the_job_is_not_cal
         assert "Works, but slowly: 1 warning." in doctor("show", "-", stdin=run.out.encode()).out
 
 
+@pytest.mark.matrix
 def test_under_deep_three_sound_nodes_are_compared_and_none_is_named(network):
     runs = examine_all([network.add() for _ in range(3)], "--deep")
     assert len(runs[0].report["facts"]["pairs"]["pairs"]) == 3

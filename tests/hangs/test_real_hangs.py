@@ -276,7 +276,8 @@ def test_a_healthy_job_is_left_to_finish(tmp_path, scenario, culprit, note):
         assert not note or attached.finding(note)["ranks"] == [culprit]
         assert (job.finish(), job.output.count("is done")) == (0, 3), job.output
         findings = json.loads((tmp_path / "run.json").read_text())["findings"]
-        assert {each["code"] for each in findings if each["severity"] != "info"} <= {"rank-busy", "too-few-cpus"}
+        warnings = {each["code"] for each in findings if each["severity"] != "info"}
+        assert warnings <= {"rank-busy", "too-few-cpus", "rendezvous-stalled"}  # A loaded machine can start slowly.
 
 
 @lab

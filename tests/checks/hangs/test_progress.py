@@ -61,7 +61,7 @@ CASES = {
         [BACKWARD, BACKWARD, None, None], "collective-stalled", severity="warning", slurm_job=77
     ),
     "one never came": fires([MEETING, None, MEETING], "ranks-missing", severity="warning"),
-    "all came": fires([MEETING, MEETING], "rendezvous-stalled"),
+    "all came": fires([MEETING, MEETING], "rendezvous-stalled", severity="warning"),
     "a damaged GPU": fires(
         [on_gpu(ITEM, "waiting"), on_gpu(ITEM, "waiting", "failed to remap a bad memory row")],
         "gpu-hardware-fault",
