@@ -24,6 +24,7 @@ FUNCTIONS = tuple(
     for package in ("torch.distributed", "deepspeed.comm")
     for name in (*TORCH, *MOVES, *NEWER_NAMES)
 )
+NAMES_A_FUNCTION = re.compile(rf"(?:{'|'.join((*TORCH, *MOVES, *NEWER_NAMES))})(?: ?\(| as )")
 POSITION_OF_OP = {"all_reduce": 1, "reduce": 2, "reduce_scatter": 2, "reduce_scatter_tensor": 2}
 NO_WAIT = "an order among async calls"
 ADVICE = {
@@ -45,6 +46,8 @@ def gloo_gives_nccls_results(source: Source, case: Case) -> Iterator[Place]:
     if not isinstance(source, PythonSource) or (build and build.has_nccl):
         return
     if project.mentions("(?i)gloo") and not project.mentions("(?i)nccl"):  # It was written for Gloo.
+        return
+    if not NAMES_A_FUNCTION.search(source.text):  # That saves parsing most files.
         return
     fault, tensors = Fault(GLOO_UNSUPPORTED_OPERATION, "warning", REASON), Tensors(source)
     lacking = {gap for gap, since in gaps.SINCE.items() if build and build.release[:2] < since}
