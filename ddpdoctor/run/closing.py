@@ -79,6 +79,17 @@ def without_patch_remedies(report: Report) -> Report:
     return replace(report, findings=tuple(findings))
 
 
+def with_proved_remedies(failure: Report, examined: Report) -> Report:
+    """Where a job has failed as its examination foretold, give the remedies that were proved then."""
+    proved = {
+        finding.code: finding.remedies
+        for finding in examined.findings
+        if any(remedy.proof == "passed" for remedy in finding.remedies)
+    }
+    findings = (replace(finding, remedies=proved.get(finding.code, finding.remedies)) for finding in failure.findings)
+    return replace(failure, findings=tuple(findings))
+
+
 def with_the_hook_suspected(report: Report, is_likely: bool) -> Report:
     """Add to the advice for a missing module that the hook may have kept a script's default off PYTHONPATH."""
     remedy = Remedy("if a script gives PYTHONPATH a default, the doctor's hook was in its way: give `run` --no-hook.")

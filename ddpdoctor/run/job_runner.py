@@ -239,6 +239,8 @@ class JobRunner:
         case = self._case() if latest else None
         logs = [("output", ending.transcript.open())]
         report = explain_files(logs, self._catalog, case=case, failed=True, also_used=activity.group_made_through)
+        if latest and not latest.change:
+            report = closing.with_proved_remedies(report, latest.report)
         if activity.hook_is_on_pythonpath and not self._command.is_readable:
             report = closing.with_the_hook_suspected(report, is_likely=bool(activity.pythonpath_uses))
         return closing.without_patch_remedies(report)
