@@ -91,7 +91,9 @@ def test_attach_sees_no_hang_either(tmp_path, way, code, exit_code):
     assert attached.finding(code)["ranks"] == [0]
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in AFTER_REAL_PROJECTS.glob("*.py")} - {"service"}))
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in AFTER_REAL_PROJECTS.glob("*.py")} - {"common", "service"})
+)
 def test_the_waits_of_real_projects_are_left_to_finish(tmp_path, name):
     port = free_port()
     service = Job([sys.executable, AFTER_REAL_PROJECTS / "service.py", port], tmp_path, name="service")

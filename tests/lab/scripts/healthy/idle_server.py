@@ -7,29 +7,13 @@ The service plays the customer.
 import http.client
 import http.server
 import os
-import urllib.parse
 
 import torch
 import torch.distributed as dist
+from common import ask_service, train
 
 BUSY = float(os.environ.get("BUSY_SECONDS", 20))
 RANK = int(os.environ["RANK"])
-PORT = int(os.environ["SERVICE_PORT"])
-
-
-def train():
-    for _ in range(5):
-        dist.all_reduce(torch.ones(64))
-
-
-def ask_service(path, **query):
-    link = http.client.HTTPConnection("127.0.0.1", PORT)
-    link.request("GET", path + "?" + urllib.parse.urlencode(query))
-    answer = link.getresponse()
-    assert answer.status == 200, answer.status
-    text = answer.read().decode()
-    link.close()
-    return text
 
 
 class Endpoint(http.server.BaseHTTPRequestHandler):

@@ -8,14 +8,10 @@ import time
 import numpy as np
 import torch
 import torch.distributed as dist
+from common import train
 
 BUSY = float(os.environ.get("BUSY_SECONDS", 20))
 RANK = int(os.environ["RANK"])
-
-
-def train():
-    for _ in range(5):
-        dist.all_reduce(torch.ones(64))
 
 
 class Pictures(torch.utils.data.Dataset):

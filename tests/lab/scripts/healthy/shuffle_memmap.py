@@ -8,16 +8,11 @@ import os
 import time
 
 import numpy as np
-import torch
 import torch.distributed as dist
+from common import train
 
 BUSY = float(os.environ.get("BUSY_SECONDS", 20))
 RANK = int(os.environ["RANK"])
-
-
-def train():
-    for _ in range(5):
-        dist.all_reduce(torch.ones(64))
 
 
 def write_order():

@@ -8,17 +8,12 @@ import subprocess
 import sys
 import threading
 
-import torch
 import torch.distributed as dist
+from common import train
 
 BUSY = float(os.environ.get("BUSY_SECONDS", 20))
 RANK = int(os.environ["RANK"])
 PORT = int(os.environ["SERVICE_PORT"])
-
-
-def train():
-    for _ in range(5):
-        dist.all_reduce(torch.ones(64))
 
 
 SIDECAR = """
