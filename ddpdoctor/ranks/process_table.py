@@ -143,7 +143,7 @@ def may_wake_without_its_threads(pid: int) -> bool:
 
 
 def has_children(pid: int) -> bool:
-    """Whether a process has a child, which may yet write to its pipe."""
+    """Whether a process has any child."""
     with contextlib.suppress(psutil.Error):
         return bool(psutil.Process(pid).children())
     return False
