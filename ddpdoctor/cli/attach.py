@@ -34,12 +34,12 @@ def configure_attach(parser: ArgumentParser) -> None:
 def run_attach(arguments: Namespace) -> int:
     """Look into a running job."""
     from ddpdoctor.examine.examination import reject_unknown_names
-    from ddpdoctor.hangs.attach import attach
     from ddpdoctor.launchers.environment import is_srun_task
     from ddpdoctor.model.job import Job
     from ddpdoctor.model.options import Options
     from ddpdoctor.output.progress import Progress
     from ddpdoctor.plugins.catalog import Catalog
+    from ddpdoctor.ranks.attach import attach
 
     if arguments.node_rank is not None and arguments.node_rank >= arguments.nnodes > 1:
         raise UsageError(f"--node-rank {arguments.node_rank} is not below --nnodes {arguments.nnodes}")

@@ -28,9 +28,9 @@ def run_explain(arguments: Namespace) -> int:
     """Explain the logs that the arguments name, or standard input."""
     # On a short log, imports are nearly the whole cost, and they make many objects but little garbage.
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
-    from ddpdoctor.hangs.explain import explain_files
     from ddpdoctor.plugins.catalog import Catalog
     from ddpdoctor.process.own_command import own_command
+    from ddpdoctor.ranks.explain import explain_files
 
     if not arguments.logs and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("name a log file, or pipe one in; to paste one, give - as its name")

@@ -12,7 +12,7 @@ from ddpdoctor.logs.ranks import RankId, RankKind
 from ddpdoctor.model.frames import Frame
 
 if TYPE_CHECKING:
-    from ddpdoctor.ranks.stack_text import StackTextReader, TextDump
+    from ddpdoctor.logs.stack_text import StackTextReader, TextDump
 
 MAX_RECORDS = 20_000
 DUMP_CUES = ("most recent call first", "(idle)", "(active", '"MainThread"')
@@ -98,7 +98,7 @@ class HangTraces:
             self.last_arrival = line.number
 
     def _read_stacks(self, lines: list[Line]) -> None:
-        from ddpdoctor.ranks.stack_text import StackTextReader
+        from ddpdoctor.logs.stack_text import StackTextReader
 
         self._stacks = self._stacks or StackTextReader()
         for line in lines:

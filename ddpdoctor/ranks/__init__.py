@@ -1,1 +1,1 @@
-"""From stacks, process tables and flight records to the record of each rank."""
+"""Samples the ranks of a running job, or reads what they left, and has the checks judge them."""

@@ -10,10 +10,10 @@ import psutil
 
 from ddpdoctor.model.init_method import whole_number
 from ddpdoctor.model.ranks import GpuView, RankProcess, RankState, RankStates, SeenRank, by_state
-from ddpdoctor.ranks.jobs import RunningJob
-from ddpdoctor.ranks.process_table import read_process
+from ddpdoctor.ranks.find.jobs import RunningJob
+from ddpdoctor.ranks.sources.process_table import read_process
+from ddpdoctor.ranks.sources.work import Machine
 from ddpdoctor.ranks.track import RankTrack
-from ddpdoctor.ranks.work import Machine
 
 
 class JobTrack:

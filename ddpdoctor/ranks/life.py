@@ -9,10 +9,10 @@ import re
 from typing import Sequence
 
 from ddpdoctor.model.ranks import Place, SignOfLife
-from ddpdoctor.ranks import process_table
 from ddpdoctor.ranks.motion import BUSY_BYTES_PER_SECOND, MEMORY_NOISE_BYTES, Look, moves_data
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, place_of, statement_of
-from ddpdoctor.ranks.work import Work, counts_bytes_exactly
+from ddpdoctor.ranks.sources import process_table
+from ddpdoctor.ranks.sources.work import Work, counts_bytes_exactly
 
 IDLE_SHARE_OF_A_CPU = 0.01
 """Idle DataLoader workers and compile workers poll, and stay below this."""

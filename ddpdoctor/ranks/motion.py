@@ -8,9 +8,9 @@ from typing import Hashable, Literal, NamedTuple, Sequence
 
 from ddpdoctor.model.ranks import GpuView, Motion, Place
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, place_of, users_frames
-from ddpdoctor.ranks.process_table import Reading
-from ddpdoctor.ranks.py_spy import Dump
-from ddpdoctor.ranks.work import Work
+from ddpdoctor.ranks.sources.process_table import Reading
+from ddpdoctor.ranks.sources.py_spy import Dump
+from ddpdoctor.ranks.sources.work import Work
 
 BUSY_SHARE_OF_A_CPU = 0.05
 BUSY_BYTES_PER_SECOND = 100_000

@@ -12,7 +12,7 @@ from typing import NamedTuple, Sequence, Tuple
 from ddpdoctor.model.frames import Frame
 from ddpdoctor.model.problem import Location
 from ddpdoctor.model.ranks import Activity, Place, StackFrame
-from ddpdoctor.ranks.source import Statement, line_of_breakpoint, statement_at
+from ddpdoctor.ranks.statements import Statement, line_of_breakpoint, statement_at
 
 Stack = Tuple[Frame, ...]
 """From the outermost frame in."""

@@ -10,12 +10,12 @@ from typing import Callable, Hashable, Sequence
 import psutil
 
 from ddpdoctor.model.ranks import GpuView, GroupProgress, Place, RankProcess, RankState
-from ddpdoctor.ranks import process_table
 from ddpdoctor.ranks.life import may_return, signs_of_life
 from ddpdoctor.ranks.motion import Look, has_advanced, motion_of, share_of_waits, usual_stack
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, is_loading, is_worker, place_of
-from ddpdoctor.ranks.py_spy import Dump
-from ddpdoctor.ranks.work import Machine, WorkSample, sample_work, work_in
+from ddpdoctor.ranks.sources import process_table
+from ddpdoctor.ranks.sources.py_spy import Dump
+from ddpdoctor.ranks.sources.work import Machine, WorkSample, sample_work, work_in
 
 MAX_LOOKS = 600
 ReadStack = Callable[[int], "Dump | None"]

@@ -8,7 +8,7 @@ from typing import Iterable
 
 import psutil
 
-from ddpdoctor.ranks.process_table import read_process
+from ddpdoctor.ranks.sources.process_table import read_process
 
 GRACE_SECONDS = 15.0
 POLL_SECONDS = 0.05

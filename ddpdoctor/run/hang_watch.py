@@ -9,17 +9,17 @@ import time
 from dataclasses import dataclass, replace
 from typing import Callable, NamedTuple, Sequence
 
-from ddpdoctor.hangs.gpus import gpus_by_pid
-from ddpdoctor.hangs.meeting import Meeting, meeting_point_of
 from ddpdoctor.inside.hook._ddpdoctor_rank import FRAMES_WANTED, tick_seconds
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.ranks import RankStates, SeenRank, by_state
 from ddpdoctor.model.report import Report
 from ddpdoctor.plugins.catalog import Catalog
-from ddpdoctor.ranks import py_spy
-from ddpdoctor.ranks.early_ranks import early_ranks
+from ddpdoctor.ranks.find.early_ranks import early_ranks
+from ddpdoctor.ranks.find.jobs import RunningJob, jobs_among
 from ddpdoctor.ranks.job_track import JobTrack
-from ddpdoctor.ranks.jobs import RunningJob, jobs_among
+from ddpdoctor.ranks.meeting import Meeting, meeting_point_of
+from ddpdoctor.ranks.sources import py_spy
+from ddpdoctor.ranks.sources.gpus import gpus_by_pid
 from ddpdoctor.run.decision import say
 from ddpdoctor.run.hook_records import HookRecords
 from ddpdoctor.run.last_seen import SECONDS_TO_DIE, SECONDS_TO_RAISE, LastSeen

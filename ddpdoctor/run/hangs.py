@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Callable, Sequence
 
 from ddpdoctor.diagnosis.verdict import is_complete, rebuilt
-from ddpdoctor.hangs.report import causes_in, hang_report, with_ranks
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case
@@ -19,6 +18,7 @@ from ddpdoctor.model.signature import Tier
 from ddpdoctor.output.delivery import Destination
 from ddpdoctor.output.terminal import write_findings, write_report
 from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.ranks.report import causes_in, hang_report, with_ranks
 from ddpdoctor.run.decision import RunFlags, say
 from ddpdoctor.run.end_job import end_job
 from ddpdoctor.run.hang_watch import HangWatcher, Standstill

@@ -13,15 +13,16 @@ from typing import Any, Dict, Iterator, Tuple
 
 import psutil
 
+from ddpdoctor.logs.stack_text import last_stacks_in
 from ddpdoctor.model.frames import Frame
 from ddpdoctor.model.ranks import GroupProgress
-from ddpdoctor.ranks import flight_records, py_spy
-from ddpdoctor.ranks.jobs import Candidate
-from ddpdoctor.ranks.places import is_worker
-from ddpdoctor.ranks.plain_pickle import load_plain
-from ddpdoctor.ranks.process_table import is_asleep, read_process
-from ddpdoctor.ranks.py_spy import Dump, dump_of
-from ddpdoctor.ranks.stack_text import last_stack_in
+from ddpdoctor.ranks.files import flight_records
+from ddpdoctor.ranks.files.plain_pickle import load_plain
+from ddpdoctor.ranks.find.jobs import Candidate
+from ddpdoctor.ranks.places import choose_stack, is_worker
+from ddpdoctor.ranks.sources import py_spy
+from ddpdoctor.ranks.sources.process_table import is_asleep, read_process
+from ddpdoctor.ranks.sources.py_spy import Dump, dump_of
 from ddpdoctor.run.job_folder import files_in
 
 MIN_STALE_SECONDS = 2.0
@@ -155,9 +156,9 @@ class HookRecords:
                 os.kill(thread, signal.SIGURG)  # Linux hands a signal to the thread whose id it is sent to.
         with contextlib.suppress(OSError), open(self._path(pid, "stacks"), "rb") as file:
             file.seek(hooked.stacks_read_to)
-            stack = last_stack_in(file.read().decode("ascii", "replace").splitlines())
-            if stack:
-                return Dump(stack, holds_gil=True)
+            stacks = last_stacks_in(file.read().decode("ascii", "replace").splitlines())
+            if stacks:
+                return Dump(choose_stack(stacks), holds_gil=True)
         return None if thread or os.name == "nt" else py_spy.dump(pid)
 
     def _path(self, pid: int, suffix: str) -> str:

@@ -234,7 +234,7 @@ class JobRunner:
         yield from steps_for_patches(self._decisions, self._case(), activity, self._catalog)
 
     def _explain(self, ending: Ending, latest: Decision | None, activity: JobActivity) -> Report:
-        from ddpdoctor.hangs.explain import explain_files
+        from ddpdoctor.ranks.explain import explain_files
 
         case = self._case() if latest else None
         logs = [("output", ending.transcript.open())]

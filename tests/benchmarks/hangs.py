@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddpdoctor import Case, Options, RankStates, Shell
-from ddpdoctor.hangs.merge import merge_ranks
-from ddpdoctor.hangs.report import hang_report
 from ddpdoctor.model.ranks import by_state
 from ddpdoctor.model.serialize import from_json, to_json
 from ddpdoctor.output.terminal import write_report
 from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.ranks.merge import merge_ranks
+from ddpdoctor.ranks.report import hang_report
 from tests.benchmarks.timing import DOCTOR, IMPORT_TORCH, Figure, medians, ratio, seconds
 from tests.lab.hangs import Job, torchrun
 from tests.lab.ranks import BACKWARD, at, called, job

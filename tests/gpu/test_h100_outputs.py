@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ddpdoctor.hangs.ras import read_answer
+from ddpdoctor.ranks.sources.ras import read_answer
 from tests.gpu.acceptance import SCRIPTS
 from tests.lab.doctor import examine, run
 from tests.lab.nvml import machine_with_cuda

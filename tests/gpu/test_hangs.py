@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ddpdoctor import free_port
-from ddpdoctor.ranks import py_spy
+from ddpdoctor.ranks.sources import py_spy
 from tests.gpu.commands import NCCL_ON_LOOPBACK, saved, torchrun
 from tests.lab.hangs import HANGING, Job, line_of, under_run, verdict
 

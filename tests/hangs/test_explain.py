@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpdoctor import Case, Options, Shell, UsageError
-from ddpdoctor.hangs.explain import explain_files
-from ddpdoctor.hangs.report import hang_report
 from ddpdoctor.model.serialize import to_json
-from ddpdoctor.ranks import py_spy
+from ddpdoctor.ranks.explain import explain_files
+from ddpdoctor.ranks.report import hang_report
+from ddpdoctor.ranks.sources import py_spy
 from tests.lab.doctor import doctor, examine
 from tests.lab.hangs import HANGING, Job, line_of, torchrun, verdict
 from tests.lab.ranks import BACKWARD, at, job

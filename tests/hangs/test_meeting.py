@@ -6,12 +6,12 @@ import pytest
 
 from ddpdoctor.cluster.transport.messages import Examine, RanksSeen, Try, pack, unpack
 from ddpdoctor.cluster.transport.wire import encode
-from ddpdoctor.hangs.meeting import Meeting, MeetingPoint, meeting_point_of
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.nodes import RollCall
 from ddpdoctor.model.ranks import RankStates
 from ddpdoctor.model.remedy import Change
-from ddpdoctor.ranks.jobs import Candidate, RunningJob, Slot
+from ddpdoctor.ranks.find.jobs import Candidate, RunningJob, Slot
+from ddpdoctor.ranks.meeting import Meeting, MeetingPoint, meeting_point_of
 from ddpdoctor.util.sockets import free_port
 from tests.lab.peers import PATIENCE, MockNode
 

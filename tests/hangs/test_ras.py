@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ddpdoctor import free_port
-from ddpdoctor.hangs.ras import read_answer
+from ddpdoctor.ranks.sources.ras import read_answer
 from tests.lab.doctor import LAB
 from tests.lab.hangs import Job, verdict
 

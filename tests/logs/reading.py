@@ -3,8 +3,8 @@
 import functools
 import io
 
-from ddpdoctor.hangs.explain import explain_files
 from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.ranks.explain import explain_files
 
 TORCH = "/opt/env/lib/python3.10/site-packages/torch"
 NO_NCCL = "RuntimeError: Distributed package doesn't have NCCL built in"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from ddpdoctor.hangs.explain import explain_files
 from ddpdoctor.logs.folders import logs_in
+from ddpdoctor.ranks.explain import explain_files
 from tests.logs.json_forms import START
 from tests.logs.reading import FINISHED, OUT_OF_MEMORY, catalog, codes, explain, steps, traceback
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from ddpdoctor import Problem, Signature
-from ddpdoctor.hangs.explain import explain_files
 from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.ranks.explain import explain_files
 from tests.lab.doctor import ROOT, doctor, examine, run
 from tests.lab.plugins import PRELUDE, install_plugin
 

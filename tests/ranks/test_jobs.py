@@ -1,6 +1,6 @@
 """Which processes are ranks, and of which job."""
 
-from ddpdoctor.ranks.jobs import Candidate, jobs_among
+from ddpdoctor.ranks.find.jobs import Candidate, jobs_among
 
 SRUN = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "0"}
 

@@ -4,7 +4,7 @@ import pytest
 
 from ddpdoctor.logs import Frame
 from ddpdoctor.ranks.places import choose_stack, place_of
-from ddpdoctor.ranks.source import statement_at
+from ddpdoctor.ranks.statements import statement_at
 
 SITE, LIB = "/env/lib/python3.11/site-packages", "/env/lib/python3.11"
 C10D = f"{SITE}/torch/distributed/distributed_c10d.py"

@@ -10,12 +10,12 @@ import pytest
 
 from ddpdoctor.logs import Frame
 from ddpdoctor.model.ranks import Collective, GroupProgress, RankProcess
-from ddpdoctor.ranks import py_spy
 from ddpdoctor.ranks.motion import Look, has_advanced
-from ddpdoctor.ranks.process_table import Reading
-from ddpdoctor.ranks.py_spy import Dump
+from ddpdoctor.ranks.sources import py_spy
+from ddpdoctor.ranks.sources.process_table import Reading
+from ddpdoctor.ranks.sources.py_spy import Dump
+from ddpdoctor.ranks.sources.work import Machine
 from ddpdoctor.ranks.track import RankTrack
-from ddpdoctor.ranks.work import Machine
 from ddpdoctor.run.hook_records import HookRecords
 
 ALL_REDUCE = (Collective(7, "all_reduce"),)

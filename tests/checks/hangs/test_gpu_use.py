@@ -6,7 +6,7 @@ from tests.lab import nvml
 from tests.lab.doctor import run
 
 PRINT = (
-    "from ddpdoctor.hangs.gpus import gpus_by_pid; from ddpdoctor.plugins.catalog import Catalog\n"
+    "from ddpdoctor.ranks.sources.gpus import gpus_by_pid; from ddpdoctor.plugins.catalog import Catalog\n"
     "for pid, gpu in sorted(gpus_by_pid(Catalog.installed()).items()): print(pid, gpu.index, gpu.use, gpu.fault)"
 )
 

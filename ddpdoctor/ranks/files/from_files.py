@@ -8,16 +8,17 @@ import re
 from dataclasses import replace
 from typing import Any, Iterator, Mapping, NamedTuple
 
-from ddpdoctor.hangs.from_stacks import FILE_OF_A_RANK, from_stacks
 from ddpdoctor.logs.inputs import MAX_WHOLE_BYTES, Input, Kind
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.ranks import RankProcess, RankState, RankStates, SeenRank, by_state
 from ddpdoctor.model.serialize import ShapeError, from_json
 from ddpdoctor.model.words import duration
 from ddpdoctor.output.read import report_in
-from ddpdoctor.ranks import flight_records, py_spy
+from ddpdoctor.ranks.files import flight_records
+from ddpdoctor.ranks.files.from_stacks import FILE_OF_A_RANK, from_stacks
+from ddpdoctor.ranks.files.plain_pickle import NotPlainData, load_plain
 from ddpdoctor.ranks.places import Stack, place_of
-from ddpdoctor.ranks.plain_pickle import NotPlainData, load_plain
+from ddpdoctor.ranks.sources import py_spy
 
 MAX_SECONDS_BETWEEN_DUMPS = 3600.0
 """A dump whose last call is older than the newest by more than this is an earlier job's."""

@@ -7,7 +7,7 @@ from typing import Collection, Iterator
 
 import psutil
 
-from ddpdoctor.ranks.jobs import JOB_VARIABLES, Candidate, RunningJob, slot_in
+from ddpdoctor.ranks.find.jobs import JOB_VARIABLES, Candidate, RunningJob, slot_in
 
 
 def early_ranks(job: RunningJob, known_pids: Collection[int]) -> Iterator[Candidate]:

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
+from ddpdoctor.logs.stack_text import function_name
 from ddpdoctor.model.frames import Frame
 from ddpdoctor.ranks.places import Stack, choose_stack
 
@@ -95,11 +96,6 @@ def place_in_job(variables: Iterable[tuple[Frame, str, str]]) -> dict[str, int]:
                 if name in names and (known_as not in numbers or name == "global_rank"):
                     numbers[known_as] = int(value)
     return numbers
-
-
-def function_name(qualified: str) -> str:
-    """A function's name as a traceback has it. py-spy puts its class before it."""
-    return qualified.rpartition(".")[2]
 
 
 def _frame(frame: dict[str, Any]) -> Frame:

@@ -19,7 +19,6 @@ from ddpdoctor.cluster.transport.messages import Examine, Hello, RanksSeen, Work
 from ddpdoctor.cluster.transport.roll_call import Credentials, RollCaller
 from ddpdoctor.cluster.transport.uplink import Ended, Uplink
 from ddpdoctor.cluster.transport.wire import ConnectionSet, room_for, with_small_segments
-from ddpdoctor.hangs.merge import merge_ranks
 from ddpdoctor.launchers.environment import JOB_PORTS, job_from_env
 from ddpdoctor.launchers.job_ids import job_ids
 from ddpdoctor.model.errors import UsageError
@@ -31,7 +30,8 @@ from ddpdoctor.model.ranks import RankProcess, RankStates
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.serialize import from_json, to_json
 from ddpdoctor.output.redact import Redactor
-from ddpdoctor.ranks.jobs import RunningJob
+from ddpdoctor.ranks.find.jobs import RunningJob
+from ddpdoctor.ranks.merge import merge_ranks
 from ddpdoctor.util.sockets import listen, loopback_address
 
 PORT_OFFSET = 7919

@@ -13,10 +13,10 @@ import psutil
 from ddpdoctor.launchers.command import PYTHON, program_name
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.words import count
-from ddpdoctor.ranks import py_spy
-from ddpdoctor.ranks.jobs import JOB_VARIABLES, LAUNCHERS, Candidate, RunningJob, jobs_among, slot_in
+from ddpdoctor.ranks.find.jobs import JOB_VARIABLES, LAUNCHERS, Candidate, RunningJob, jobs_among, slot_in
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, is_worker, place_of
-from ddpdoctor.ranks.process_table import GROUP_THREADS, connections_of, has_children, namespace, thread_names
+from ddpdoctor.ranks.sources import py_spy
+from ddpdoctor.ranks.sources.process_table import GROUP_THREADS, connections_of, has_children, namespace, thread_names
 from ddpdoctor.util.sockets import loopback_address
 
 MAX_JOBS_NAMED = 6

@@ -9,10 +9,10 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any, Collection, Mapping, Tuple, TypeVar
 
-from ddpdoctor.hangs.discover import own_addresses
 from ddpdoctor.model.init_method import port_number
 from ddpdoctor.model.ranks import Collective, GroupProgress
-from ddpdoctor.ranks.process_table import connections_of
+from ddpdoctor.ranks.find.discover import own_addresses
+from ddpdoctor.ranks.sources.process_table import connections_of
 from ddpdoctor.util.sockets import loopback_address
 
 DEFAULT_PORT = 28028

@@ -10,10 +10,10 @@ from typing import Sequence
 
 from ddpdoctor.logs.parsed_log import ParsedLog
 from ddpdoctor.logs.ranks import RankId, RankKind
+from ddpdoctor.logs.stack_text import TextDump
 from ddpdoctor.model.ranks import RankProcess, RankState, RankStates, SeenRank, by_state
-from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, is_loading, is_worker, place_of
-from ddpdoctor.ranks.py_spy import place_in_job
-from ddpdoctor.ranks.stack_text import TextDump
+from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, choose_stack, is_loading, is_worker, place_of
+from ddpdoctor.ranks.sources.py_spy import place_in_job
 
 NAMES_A_RANK = re.compile(r"(?i)(?<![a-z_-])(?<!local )(?<!node )(?:--)?(?:global.)?rank[ _=:#-]{0,2}(\d{1,7})\b")
 FILE_OF_A_RANK = re.compile(r"(?i)(?<!local.)(?<!node.)(?<!local)rank[_-]?(\d{1,7})(?!\d)")
@@ -51,9 +51,9 @@ def from_stacks(dumps: Sequence[tuple[RankProcess, Stack, bool | None]]) -> list
 def _dumps_in(log: ParsedLog) -> list[tuple[RankProcess, Stack, bool | None]]:
     """The dumps of a log, but for those after which the job trained on."""
     dumps = [
-        (each, stack)
+        (each, choose_stack(each.stacks()))
         for each in log.hang_traces.dumps
-        if (stack := each.stack()) and not log.timeline.trained_on_after(each.line)
+        if each.stacks() and not log.timeline.trained_on_after(each.line)
     ]
     is_alone = len({dump.pid for dump, stack in dumps if _is_a_ranks(stack)}) == 1
     return [(_who_dumped(log, dump, is_alone), stack, dump.is_running) for dump, stack in dumps]

@@ -6,7 +6,6 @@ import os
 import re
 from typing import Iterator, Sequence
 
-from ddpdoctor.hangs.from_stacks import FILE_OF_A_RANK, who_is
 from ddpdoctor.logs.hang_traces import WatchdogRecord
 from ddpdoctor.logs.parsed_log import ParsedLog
 from ddpdoctor.logs.ranks import RankKind
@@ -21,6 +20,7 @@ from ddpdoctor.model.ranks import (
     by_state,
 )
 from ddpdoctor.model.words import count
+from ddpdoctor.ranks.files.from_stacks import FILE_OF_A_RANK, who_is
 from ddpdoctor.ranks.places import place_of
 
 HAS_ONE_SIZE = ("ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")

@@ -11,14 +11,14 @@ from dataclasses import replace
 
 import psutil
 
-from ddpdoctor.hangs.gpus import gpus_by_pid
-from ddpdoctor.hangs.ras import RasCounts, ask_ras, ras_address
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.ranks import GroupProgress, RankProcess, RankState, RankStates, SeenRank, UnreadBecause, by_state
 from ddpdoctor.plugins.catalog import Catalog
-from ddpdoctor.ranks import py_spy
+from ddpdoctor.ranks.find.jobs import RunningJob
 from ddpdoctor.ranks.job_track import JobTrack
-from ddpdoctor.ranks.jobs import RunningJob
+from ddpdoctor.ranks.sources import py_spy
+from ddpdoctor.ranks.sources.gpus import gpus_by_pid
+from ddpdoctor.ranks.sources.ras import RasCounts, ask_ras, ras_address
 from ddpdoctor.ranks.track import RankTrack
 
 LOOKS = 20

@@ -9,8 +9,8 @@ from typing import Collection, Hashable, Mapping, NamedTuple, Sequence
 
 import psutil
 
-from ddpdoctor.ranks import process_table
-from ddpdoctor.ranks.tcp_bytes import bytes_by_socket
+from ddpdoctor.ranks.sources import process_table
+from ddpdoctor.ranks.sources.tcp_bytes import bytes_by_socket
 
 SERVICE_THREADS = re.compile(r"ddpdoctor|pt_gloo|gloo_|pt_nccl|pt_tcpstore|cuda[-\d]")
 """The names of the hook's thread and of torch's own, which also run in a job that hangs."""

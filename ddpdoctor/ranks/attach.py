@@ -8,10 +8,6 @@ import threading
 from concurrent.futures import Future
 from typing import Callable, NamedTuple
 
-from ddpdoctor.hangs.discover import choose_job
-from ddpdoctor.hangs.meeting import Meeting, meeting_point_of
-from ddpdoctor.hangs.report import hang_report
-from ddpdoctor.hangs.watch import OutsideWatch
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case
@@ -20,6 +16,10 @@ from ddpdoctor.model.report import Report
 from ddpdoctor.model.shell import Shell
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.process.own_command import own_command
+from ddpdoctor.ranks.find.discover import choose_job
+from ddpdoctor.ranks.meeting import Meeting, meeting_point_of
+from ddpdoctor.ranks.report import hang_report
+from ddpdoctor.ranks.watch import OutsideWatch
 
 DEFAULT_JOIN_SECONDS = 120.0
 MIN_JOIN_SECONDS = 3.0

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Iterable
 
 from ddpdoctor.model.frames import Frame
-from ddpdoctor.ranks.places import MAX_FRAMES, Stack, choose_stack
-from ddpdoctor.ranks.py_spy import function_name
 
+MAX_FRAMES = 800
 MAX_THREADS = 200
 MAX_VARIABLES = 500
 PROCESS = re.compile(r"Process (\d{1,9}): (.*)")
@@ -47,10 +46,10 @@ class TextDump:
     main: int = -1
     line: int = 0
 
-    def stack(self) -> Stack | None:
-        """The stack that tells most."""
+    def stacks(self) -> list[tuple[Frame, ...]]:
+        """The main thread's stack and then every thread's, from the outermost frame in. None without the first."""
         stacks = [tuple(reversed(frames)) for frames in (self.threads[self.main], *self.threads)]
-        return choose_stack(stacks) if stacks[0] else None
+        return stacks if stacks[0] else []
 
 
 class StackTextReader:
@@ -79,7 +78,7 @@ class StackTextReader:
                 dump = self._begin(source, number)
             self._add_thread(dump)
         elif dump and dump.threads and (frame := _frame_in(text)):
-            if len(dump.threads[-1]) < 10 * MAX_FRAMES:
+            if len(dump.threads[-1]) < MAX_FRAMES:
                 dump.threads[-1].append(frame)
         elif dump and dump.threads and dump.threads[-1] and (found := VARIABLE.match(text)):
             if len(dump.variables) < MAX_VARIABLES:
@@ -107,12 +106,17 @@ class StackTextReader:
             dump.main = min(dump.main, MAX_THREADS - 1)
 
 
-def last_stack_in(lines: Iterable[str]) -> Stack | None:
-    """The stack of the last dump in the text of one process."""
+def last_stacks_in(lines: Iterable[str]) -> list[tuple[Frame, ...]]:
+    """The stacks of the last dump in the text of one process."""
     reader = StackTextReader()
     for line in lines:
         reader.feed(line)
-    return reader.dumps[-1].stack() if reader.dumps else None
+    return reader.dumps[-1].stacks() if reader.dumps else []
+
+
+def function_name(qualified: str) -> str:
+    """A function's name as a traceback has it. py-spy puts its class before it."""
+    return qualified.rpartition(".")[2]
 
 
 def _is_main(frames: list[Frame]) -> bool:

@@ -15,7 +15,7 @@ from ddpdoctor.model.report import Report
 from ddpdoctor.plugins.catalog import Catalog
 
 if TYPE_CHECKING:
-    from ddpdoctor.hangs.from_files import HangFiles
+    from ddpdoctor.ranks.files.from_files import HangFiles
 
 MAY_HOLD_A_REPORT = rb'"command": ?"attach"|"id": ?"ranks\.progress"'
 
@@ -25,7 +25,7 @@ def explain_files(files: Iterable[tuple[str, BinaryIO]], catalog: Catalog, **set
     others: list[HangFiles] = []
 
     def hang_files() -> HangFiles:
-        from ddpdoctor.hangs.from_files import HangFiles
+        from ddpdoctor.ranks.files.from_files import HangFiles
 
         others[:] = others or [HangFiles()]
         return others[0]
@@ -55,10 +55,10 @@ def explain_files(files: Iterable[tuple[str, BinaryIO]], catalog: Catalog, **set
 def _with_the_hang(
     report: Report, logs: Sequence[ParsedLog], stated_size: int, others: HangFiles | None, case: Case, catalog: Catalog
 ) -> Report:
-    from ddpdoctor.hangs.from_stacks import stacks_in
-    from ddpdoctor.hangs.from_waits import arrivals_in, timeouts_in
-    from ddpdoctor.hangs.merge import merge_ranks
-    from ddpdoctor.hangs.report import hang_report, with_ranks
+    from ddpdoctor.ranks.files.from_stacks import stacks_in
+    from ddpdoctor.ranks.files.from_waits import arrivals_in, timeouts_in
+    from ddpdoctor.ranks.merge import merge_ranks
+    from ddpdoctor.ranks.report import hang_report, with_ranks
 
     dumped = [*(others.parts() if others else ()), *stacks_in(logs)]
     timeouts = timeouts_in(logs, stated_size, with_counts=not (others and others.has_counts))

@@ -1,1 +1,0 @@
-"""Looks into a job that hangs: from outside, across its nodes, or in what it left behind."""

@@ -1,0 +1,1 @@
+"""From what a job left in files and logs to the state of each rank."""

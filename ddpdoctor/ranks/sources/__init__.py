@@ -1,0 +1,1 @@
+"""Where the samples of a running rank come from."""
