@@ -20,7 +20,7 @@ class JobTrack:
     """Follows the ranks of one job, also after they have ended."""
 
     def __init__(self, job: RunningJob, gone: Sequence[RankProcess] = ()) -> None:
-        """`gone` are ranks that ended before the first look."""
+        """`gone` are ranks that ended before the first sample."""
         self.ranks: dict[int, RankTrack] = {}
         self.members: Mapping[str, tuple[int, ...]] = {}
         self._gone = list(gone)
@@ -46,7 +46,7 @@ class JobTrack:
                 self.ranks[candidate.pid].who = who
 
     def measure_work(self) -> None:
-        """Read the counters of every rank and its descendants. That costs more than a look."""
+        """Read the counters of every rank and its descendants. That costs more than a sample."""
         machine = Machine()
         for pid, rank in self.ranks.items():
             rank.measure_work(machine, machine.descendants(pid, other_ranks=self.ranks))
@@ -56,7 +56,7 @@ class JobTrack:
         self._last_change = time.monotonic()
 
     def note_that_counts_moved(self) -> None:
-        """Take in that a rank has called a collective, which needs no look at it."""
+        """Take in that a rank has called a collective, which needs no sample at it."""
         self._counts_moved_at = time.monotonic()
 
     @property
@@ -79,7 +79,7 @@ class JobTrack:
 
     def states(self, start: float, gpus: Mapping[int, GpuView] | None = None) -> RankStates:
         """What the ranks did from `start` on. `gpus` has the GPU of each process that uses one."""
-        now = max((rank.looks[-1].time for rank in self.ranks.values() if rank.looks), default=start)
+        now = max((rank.samples[-1].time for rank in self.ranks.values() if rank.samples), default=start)
         seen = [SeenRank(rank.who, rank.state(start, (gpus or {}).get(pid))) for pid, rank in self.ranks.items()]
         seen += [SeenRank(who, RankState("gone")) for who in self._gone]
         living = {who.rank for who, state in seen if state.process != "gone"} - {None}

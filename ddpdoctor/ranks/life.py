@@ -9,7 +9,8 @@ import re
 from typing import Sequence
 
 from ddpdoctor.model.ranks import Place, SignOfLife
-from ddpdoctor.ranks.motion import BUSY_BYTES_PER_SECOND, MEMORY_NOISE_BYTES, Look, moves_data
+from ddpdoctor.model.samples import Sample
+from ddpdoctor.ranks.motion import BUSY_BYTES_PER_SECOND, MEMORY_NOISE_BYTES, moves_data
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, place_of, statement_of
 from ddpdoctor.ranks.sources import process_table
 from ddpdoctor.ranks.sources.work import Work, counts_bytes_exactly
@@ -27,7 +28,7 @@ TIMED_OR_ON_A_FILE = re.compile(r"timeout|flock|lockf")
 
 
 def signs_of_life(
-    looks: Sequence[Look], work: Work, place: Place | None, on_gpu: bool, spins_for_the_gpu: bool
+    samples: Sequence[Sample], work: Work, place: Place | None, on_gpu: bool, spins_for_the_gpu: bool
 ) -> tuple[SignOfLife, ...]:
     """What shows that a rank is alive, in any of its threads or descendants. What waiting itself costs is left out."""
     activity = place.activity if place else None
@@ -46,18 +47,18 @@ def signs_of_life(
         "bytes": work.file_bytes > idle_file_bytes or work.socket_bytes > idle_socket_bytes,
         "memory": work.memory_growth > MEMORY_NOISE_BYTES,
         "subprocess": work.descendants_cpu_seconds > idle_cpu_seconds or work.descendants_bytes > idle_file_bytes,
-        "python": _other_threads_change(looks) or (not polls_to_wait and _runs_python(looks)),
+        "python": _other_threads_change(samples) or (not polls_to_wait and _runs_python(samples)),
     }
     return tuple(sign for sign, seen in is_seen.items() if seen)
 
 
-def may_return(pid: int, looks: Sequence[Look], place: Place | None, source_root: str) -> bool:
+def may_return(pid: int, samples: Sequence[Sample], place: Place | None, source_root: str) -> bool:
     """Whether the call that a process is blocked in may end by itself, as a sleep, a child or a socket does."""
-    dump = next((look.dump for look in reversed(looks) if look.dump), None)
+    dump = next((sample.dump for sample in reversed(samples) if sample.dump), None)
     if place and place.activity in (*WAITS_FOR_RANKS, "gpu"):
         # Where only the line's text says so, it may wait for a key or a future that comes from outside the job.
         return place.activity != "gpu" and bool(dump and place_of(dump.stack).activity == "code")
-    if place is None or dump is None or _runs_python(looks):
+    if place is None or dump is None or _runs_python(samples):
         return True
     if place.activity == "lock":
         stacks = (dump.stack, *_working_threads(dump.other_stacks))
@@ -71,14 +72,14 @@ def may_return(pid: int, looks: Sequence[Look], place: Place | None, source_root
     return True
 
 
-def _runs_python(looks: Sequence[Look]) -> bool:
+def _runs_python(samples: Sequence[Sample]) -> bool:
     """Whether the thread that is followed has woken, or was seen on more than one line."""
-    has_woken = looks[0].reading.wakeups != looks[-1].reading.wakeups
-    return has_woken or len({look.dump.stack for look in looks if look.dump}) > 1
+    has_woken = samples[0].counters.wakeups != samples[-1].counters.wakeups
+    return has_woken or len({sample.dump.stack for sample in samples if sample.dump}) > 1
 
 
-def _other_threads_change(looks: Sequence[Look]) -> bool:
-    seen = {frozenset(_working_threads(look.dump.other_stacks)) for look in looks if look.dump}
+def _other_threads_change(samples: Sequence[Sample]) -> bool:
+    seen = {frozenset(_working_threads(sample.dump.other_stacks)) for sample in samples if sample.dump}
     return len(seen) > 1
 
 

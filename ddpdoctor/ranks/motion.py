@@ -1,15 +1,14 @@
-"""Tells from a series of looks at a process whether it advances, works or stands still."""
+"""Tells from a series of samples of a process whether it advances, works or stands still."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import Hashable, Literal, NamedTuple, Sequence
+from typing import Literal, Sequence
 
 from ddpdoctor.model.ranks import GpuView, Motion, Place
+from ddpdoctor.model.samples import Dump, Sample
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, place_of, users_frames
-from ddpdoctor.ranks.sources.process_table import Reading
-from ddpdoctor.ranks.sources.py_spy import Dump
 from ddpdoctor.ranks.sources.work import Work
 
 BUSY_SHARE_OF_A_CPU = 0.05
@@ -17,7 +16,7 @@ BUSY_BYTES_PER_SECOND = 100_000
 MEMORY_NOISE_BYTES = 4 * 1024 * 1024
 MAX_PLACES_OF_A_WAIT = 3
 """A loop that polls is seen on a few lines at most."""
-MIN_LOOKS_FOR_A_SHARE = 8
+MIN_SAMPLES_FOR_A_SHARE = 8
 SELDOM, MOSTLY = 0.15, 0.7
 COMPUTE_TOO = ("backward", "DDP's forward", "DDP's constructor", "")
 """The calls in which a rank may be computing, and not yet waiting."""
@@ -25,19 +24,9 @@ WAITS_FOR_A_THREAD = re.compile(r"concurrent/futures/|:(?:join|get|_bootstrap)$"
 """The frames that wait for another thread, and the one with which such a thread's own stack starts."""
 
 
-class Look(NamedTuple):
-    """A process at one moment."""
-
-    time: float
-    reading: Reading
-    dump: Dump | None = None
-    counts: Hashable = None
-    """Anything that changes with each collective."""
-
-
-def has_advanced(before: Look, after: Look) -> bool:
-    """Whether a rank got through a rendezvous, or into or through a collective, between two looks."""
-    old, new = before.reading, after.reading
+def has_advanced(before: Sample, after: Sample) -> bool:
+    """Whether a rank got through a rendezvous, or into or through a collective, between two samples."""
+    old, new = before.counters, after.counters
     if None not in (before.counts, after.counts) and before.counts != after.counts:
         return True
     gloo_woke = None not in (old.gloo_wakeups, new.gloo_wakeups) and old.gloo_wakeups != new.gloo_wakeups
@@ -57,21 +46,25 @@ def has_advanced(before: Look, after: Look) -> bool:
     return old.wakeups != new.wakeups and before.counts is None and not new.uses_cuda
 
 
-def _kept_the_gil(before: Look, after: Look) -> bool:
-    """Whether one call held the GIL from one look to the next. A page fault can put its thread to sleep meanwhile."""
-    dumps = [look.dump for look in (before, after) if look.dump]
-    has_stayed = before.reading.wakeups == after.reading.wakeups or (len(dumps) == 2 and _is_on_one_line(dumps))
+def _kept_the_gil(before: Sample, after: Sample) -> bool:
+    """Whether one call held the GIL from one sample to the next. A page fault can put its thread to sleep meanwhile."""
+    dumps = [sample.dump for sample in (before, after) if sample.dump]
+    has_stayed = before.counters.wakeups == after.counters.wakeups or (len(dumps) == 2 and _is_on_one_line(dumps))
     return has_stayed and all(dump.holds_gil for dump in dumps)
 
 
-def usual_stack(looks: Sequence[Look]) -> Stack | None:
+def usual_stack(samples: Sequence[Sample]) -> Stack | None:
     """The stack that was seen most often, and of equals the latest."""
-    seen = Counter(look.dump.stack for look in reversed(looks) if look.dump)
+    seen = Counter(sample.dump.stack for sample in reversed(samples) if sample.dump)
     return seen.most_common(1)[0][0] if seen else None
 
 
 def motion_of(
-    looks: Sequence[Look], work: Work, place: Place | None, may_wait_on_gpu: bool = False, gpu: GpuView | None = None
+    samples: Sequence[Sample],
+    work: Work,
+    place: Place | None,
+    may_wait_on_gpu: bool = False,
+    gpu: GpuView | None = None,
 ) -> Motion:
     """Judge a process that has not advanced. `place` is that of its usual stack.
 
@@ -79,7 +72,7 @@ def motion_of(
     """
     if not work.seconds:
         return "unknown"
-    dumps = [look.dump for look in looks if look.dump]
+    dumps = [sample.dump for sample in samples if sample.dump]
     is_busy = _cpu_seconds(work, place) > BUSY_SHARE_OF_A_CPU * work.seconds
     if place is None:
         return "unknown" if is_busy else "still"
@@ -99,12 +92,12 @@ def motion_of(
     return "working" if _descendants_are_busy(work) or len(places) > MAX_PLACES_OF_A_WAIT else "still"
 
 
-def share_of_waits(looks: Sequence[Look]) -> Literal["seldom", "often", "mostly"] | None:
+def share_of_waits(samples: Sequence[Sample]) -> Literal["seldom", "often", "mostly"] | None:
     """How much of its time a rank on a CPU sleeps in collectives. Waits for one other rank are a pipeline's own."""
-    seen = [(place_of(look.dump.stack), look.reading) for look in looks if look.dump]
-    if len(seen) < MIN_LOOKS_FOR_A_SHARE or any(place.is_point_to_point for place, _ in seen):
+    seen = [(place_of(sample.dump.stack), sample.counters) for sample in samples if sample.dump]
+    if len(seen) < MIN_SAMPLES_FOR_A_SHARE or any(place.is_point_to_point for place, _ in seen):
         return None
-    waits = [place.activity in WAITS_FOR_RANKS and not reading.main_is_running for place, reading in seen]
+    waits = [place.activity in WAITS_FOR_RANKS and not counters.main_is_running for place, counters in seen]
     share = sum(waits) / len(waits)
     return "seldom" if share <= SELDOM else "mostly" if share >= MOSTLY else "often"
 

@@ -1,4 +1,4 @@
-"""Keeps the looks at a job's ranks and their DataLoader workers, and makes their records of them."""
+"""Keeps the samples of a job's ranks and their DataLoader workers, and makes their records of them."""
 
 from __future__ import annotations
 
@@ -10,33 +10,33 @@ from typing import Callable, Hashable, Sequence
 import psutil
 
 from ddpdoctor.model.ranks import GpuView, GroupProgress, Place, RankProcess, RankState
+from ddpdoctor.model.samples import Dump, ProcessCounters, Sample
 from ddpdoctor.ranks.life import may_return, signs_of_life
-from ddpdoctor.ranks.motion import Look, has_advanced, motion_of, share_of_waits, usual_stack
+from ddpdoctor.ranks.motion import has_advanced, motion_of, share_of_waits, usual_stack
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, is_loading, is_worker, place_of
 from ddpdoctor.ranks.sources import process_table
-from ddpdoctor.ranks.sources.py_spy import Dump
 from ddpdoctor.ranks.sources.work import Machine, WorkSample, sample_work, work_in
 
-MAX_LOOKS = 600
+MAX_SAMPLES = 600
 ReadStack = Callable[[int], "Dump | None"]
 
 
 class ProcessTrack:
-    """The looks at one process."""
+    """The samples of one process."""
 
     def __init__(self, process: psutil.Process) -> None:
         self.process = process
-        self.looks: deque[Look] = deque(maxlen=MAX_LOOKS)
+        self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         self.has_ended = False
         self.source_root = process_table.source_root(process.pid)
 
-    def since(self, start: float) -> list[Look]:
-        """The looks from `start` on, and at least the last."""
-        return [look for look in self.looks if look.time >= start] or list(self.looks)[-1:]
+    def since(self, start: float) -> list[Sample]:
+        """The samples from `start` on, and at least the last."""
+        return [sample for sample in self.samples if sample.time >= start] or list(self.samples)[-1:]
 
-    def place(self, looks: Sequence[Look], on_gpu: bool = False) -> Place | None:
+    def place(self, samples: Sequence[Sample], on_gpu: bool = False) -> Place | None:
         """Where it usually stood, with the file that it is blocked on."""
-        stack = usual_stack(looks)
+        stack = usual_stack(samples)
         place = None if stack is None else place_of(stack, on_gpu, self.source_root)
         if place is None or place.activity not in ("file", "code", "lock"):
             return place
@@ -45,19 +45,19 @@ class ProcessTrack:
             return replace(place, activity="input")
         return replace(place, activity="lock" if place.activity == "lock" else "file", file=file) if file else place
 
-    def dump_if_it_has_not_run(self, reading: process_table.Reading) -> Dump | None:
+    def dump_if_it_has_not_run(self, counters: ProcessCounters) -> Dump | None:
         """Its last stacks, if they still hold. The hook's first record of a sleep may be from before it began."""
-        is_asleep = reading.wakeups is not None and not reading.main_is_running
-        dumps = [look.dump for look in list(self.looks)[-2:] if look.dump and look.reading == reading]
+        is_asleep = counters.wakeups is not None and not counters.main_is_running
+        dumps = [sample.dump for sample in list(self.samples)[-2:] if sample.dump and sample.counters == counters]
         return dumps[-1] if is_asleep and len(dumps) == 2 else None
 
-    def may_return(self, looks: Sequence[Look], place: Place | None) -> bool:
-        """Whether the call that it was blocked in during these looks may end by itself."""
-        return may_return(self.process.pid, looks, place, self.source_root)
+    def may_return(self, samples: Sequence[Sample], place: Place | None) -> bool:
+        """Whether the call that it was blocked in during these samples may end by itself."""
+        return may_return(self.process.pid, samples, place, self.source_root)
 
 
 class RankTrack(ProcessTrack):
-    """The looks at one rank. Its DataLoader workers are looked at only while it waits for a batch."""
+    """The samples of one rank. Its DataLoader workers are looked at only while it waits for a batch."""
 
     def __init__(self, process: psutil.Process, who: RankProcess) -> None:
         super().__init__(process)
@@ -69,12 +69,12 @@ class RankTrack(ProcessTrack):
         self.uses_nccl = False
         self._workers: dict[int, ProcessTrack] = {}
         self._descendants: Sequence[psutil.Process] = ()
-        self._work: deque[WorkSample] = deque(maxlen=MAX_LOOKS)
+        self._work: deque[WorkSample] = deque(maxlen=MAX_SAMPLES)
 
     def look(self, read_stack: ReadStack, counts: Hashable = None) -> None:
-        """Take one look."""
-        reading = None if self.has_ended else process_table.read_process(self.process)
-        if reading is None:
+        """Take one sample."""
+        counters = None if self.has_ended else process_table.read_process(self.process)
+        if counters is None:
             self.has_ended = True
             self.left_at = self.left_at or time.monotonic()
             return
@@ -84,77 +84,77 @@ class RankTrack(ProcessTrack):
             self._look_at_workers(read_stack)
         elif activity == "exiting":
             self.left_at = self.left_at or time.monotonic()
-        look = Look(time.monotonic(), reading, dump, counts)
-        if self.looks and has_advanced(self.looks[-1], look):
-            self.last_advance = look.time
-        self.looks.append(look)
+        sample = Sample(time.monotonic(), counters, dump, counts)
+        if self.samples and has_advanced(self.samples[-1], sample):
+            self.last_advance = sample.time
+        self.samples.append(sample)
 
     def measure_work(self, machine: Machine, descendants: Sequence[psutil.Process]) -> None:
         """Read its counters and those of its descendants."""
         self._descendants = descendants
-        sample = None if self.has_ended else sample_work(self.process, descendants, machine, time.monotonic())
-        if sample:
-            self._work.append(sample)
+        work_sample = None if self.has_ended else sample_work(self.process, descendants, machine, time.monotonic())
+        if work_sample:
+            self._work.append(work_sample)
 
     def state(self, start: float, gpu: GpuView | None = None) -> RankState:
         """The record of what it did from `start` on."""
-        looks = self.since(start)
-        if self.has_ended or not looks:
+        samples = self.since(start)
+        if self.has_ended or not samples:
             return RankState("gone")
-        on_gpu = self.uses_nccl or looks[-1].reading.uses_cuda or gpu is not None
-        known = RankState(groups=self.groups, on_gpu=on_gpu, gpu=gpu, waits=None if on_gpu else share_of_waits(looks))
-        if all(look.reading.is_stopped for look in looks[-3:]):
-            return replace(known, process="stopped", place=self.place(looks[-3:], on_gpu), motion="still")
-        place = self.place(looks, on_gpu)
+        on_gpu = self.uses_nccl or samples[-1].counters.uses_cuda or gpu is not None
+        known = RankState(groups=self.groups, on_gpu=on_gpu, gpu=gpu, waits=None if on_gpu else share_of_waits(samples))
+        if all(sample.counters.is_stopped for sample in samples[-3:]):
+            return replace(known, process="stopped", place=self.place(samples[-3:], on_gpu), motion="still")
+        place = self.place(samples, on_gpu)
         workers = self._loading_workers(start) if place and place.activity == "batch" else []
         known = replace(known, place=place, worker=workers[0][1] if workers else None)
-        if self.last_advance is not None and self.last_advance > looks[0].time:
+        if self.last_advance is not None and self.last_advance > samples[0].time:
             return replace(known, motion="advancing", groups=())
         return self._with_its_work(known, start, [worker for worker, _ in workers])
 
     def _with_its_work(self, state: RankState, start: float, workers: Sequence[ProcessTrack]) -> RankState:
         """Add to the state of a rank that has not advanced what it did meanwhile. It waits for these `workers`."""
-        samples = [sample for sample in self._work if sample.time >= start]
-        work = work_in(samples)
-        start = samples[0].time if samples else start
-        looks = self.since(start)
+        work_samples = [work_sample for work_sample in self._work if work_sample.time >= start]
+        work = work_in(work_samples)
+        start = work_samples[0].time if work_samples else start
+        samples = self.since(start)
         # With all of its collectives finished, a rank that keeps a CPU busy waits for no other rank.
         has_finished_all = any(group.collectives for group in self.groups) and all(
             group.waits_in is None for group in self.groups
         )
-        motion = motion_of(looks, work, state.place, state.on_gpu and not has_finished_all, state.gpu)
+        motion = motion_of(samples, work, state.place, state.on_gpu and not has_finished_all, state.gpu)
         spins_for_the_gpu = state.on_gpu and motion == "unknown"
-        blocked = [(worker, worker.since(start)) for worker in workers] or [(self, looks)]
+        blocked = [(worker, worker.since(start)) for worker in workers] or [(self, samples)]
         return replace(
             state,
             motion=motion,
-            signs_of_life=signs_of_life(looks, work, state.place, state.on_gpu, spins_for_the_gpu),
+            signs_of_life=signs_of_life(samples, work, state.place, state.on_gpu, spins_for_the_gpu),
             may_return=any(track.may_return(seen, track.place(seen, state.on_gpu)) for track, seen in blocked),
         )
 
     def seconds_in_its_wait(self, start: float) -> float | None:
         """How long it has slept in a collective, if it has not woken since `start` and the system tells."""
-        looks = self.since(start)
-        stack = usual_stack(looks)
+        samples = self.since(start)
+        stack = usual_stack(samples)
         if self.has_ended or stack is None or place_of(stack).activity not in WAITS_FOR_RANKS:
             return None
-        has_woken = looks[0].reading.wakeups != looks[-1].reading.wakeups
+        has_woken = samples[0].counters.wakeups != samples[-1].counters.wakeups
         return None if has_woken else process_table.seconds_asleep(self.process.pid)
 
     def _look_at_workers(self, read_stack: ReadStack) -> None:
         self._workers = {child.pid: self._workers.get(child.pid) or ProcessTrack(child) for child in self._descendants}
         for pid, worker in self._workers.items():
-            reading = process_table.read_process(worker.process)
-            if reading:
-                dump = worker.dump_if_it_has_not_run(reading) or read_stack(pid)
-                worker.looks.append(Look(time.monotonic(), reading, dump))
+            counters = process_table.read_process(worker.process)
+            if counters:
+                dump = worker.dump_if_it_has_not_run(counters) or read_stack(pid)
+                worker.samples.append(Sample(time.monotonic(), counters, dump))
 
     def _loading_workers(self, start: float) -> list[tuple[ProcessTrack, Place]]:
         """The workers that are making a batch, each with its place. One that was last seen running comes first."""
         found = []
         for worker in self._workers.values():
-            looks = worker.since(start)
-            stack, place = usual_stack(looks), worker.place(looks)
+            samples = worker.since(start)
+            stack, place = usual_stack(samples), worker.place(samples)
             if stack and place and is_worker(stack) and is_loading(stack):
                 found.append((worker, place))
-        return sorted(found, key=lambda pair: not pair[0].looks[-1].reading.main_is_running)
+        return sorted(found, key=lambda pair: not pair[0].samples[-1].counters.main_is_running)

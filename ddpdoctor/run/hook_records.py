@@ -16,13 +16,14 @@ import psutil
 from ddpdoctor.logs.stack_text import last_stacks_in
 from ddpdoctor.model.frames import Frame
 from ddpdoctor.model.ranks import GroupProgress
+from ddpdoctor.model.samples import Dump
 from ddpdoctor.ranks.files import flight_records
 from ddpdoctor.ranks.files.plain_pickle import load_plain
 from ddpdoctor.ranks.find.jobs import Candidate
 from ddpdoctor.ranks.places import choose_stack, is_worker
 from ddpdoctor.ranks.sources import py_spy
 from ddpdoctor.ranks.sources.process_table import is_asleep, read_process
-from ddpdoctor.ranks.sources.py_spy import Dump, dump_of
+from ddpdoctor.ranks.sources.py_spy import dump_of
 from ddpdoctor.run.job_folder import files_in
 
 MIN_STALE_SECONDS = 2.0

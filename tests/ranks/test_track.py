@@ -1,4 +1,4 @@
-"""What the looks at a real process say of a rank."""
+"""What the samples of a real process say of a rank."""
 
 import contextlib
 import subprocess
@@ -10,10 +10,9 @@ import pytest
 
 from ddpdoctor.logs import Frame
 from ddpdoctor.model.ranks import Collective, GroupProgress, RankProcess
-from ddpdoctor.ranks.motion import Look, has_advanced
+from ddpdoctor.model.samples import Dump, ProcessCounters, Sample
+from ddpdoctor.ranks.motion import has_advanced
 from ddpdoctor.ranks.sources import py_spy
-from ddpdoctor.ranks.sources.process_table import Reading
-from ddpdoctor.ranks.sources.py_spy import Dump
 from ddpdoctor.ranks.sources.work import Machine
 from ddpdoctor.ranks.track import RankTrack
 from ddpdoctor.run.hook_records import HookRecords
@@ -22,7 +21,7 @@ ALL_REDUCE = (Collective(7, "all_reduce"),)
 
 
 def watch(track, dump):
-    """Look twice. Without a `dump`, py-spy reads the stacks."""
+    """Sample twice. Without a `dump`, py-spy reads the stacks."""
     for pause in (0.5, 0):
         machine = Machine()
         track.measure_work(machine, machine.descendants(track.process.pid, other_ranks=()))
@@ -173,6 +172,6 @@ def test_a_workers_first_record_may_be_from_before_it_blocked(busy):
 
 def test_a_gloo_worker_that_asks_for_the_gil_is_no_progress_though_the_thread_that_holds_it_had_a_page_fault():
     dump = Dump((Frame("/p/train.py", 7, "<module>"),), holds_gil=True)
-    before = Look(0.0, Reading(False, wakeups=10, gloo_wakeups=100), dump)
-    after = Look(1.0, Reading(False, wakeups=11, gloo_wakeups=300), dump)
+    before = Sample(0.0, ProcessCounters(False, wakeups=10, gloo_wakeups=100), dump)
+    after = Sample(1.0, ProcessCounters(False, wakeups=11, gloo_wakeups=300), dump)
     assert not has_advanced(before, after)

@@ -12,6 +12,7 @@ import psutil
 
 from ddpdoctor.launchers.command import PYTHON, program_name
 from ddpdoctor.model.errors import UsageError
+from ddpdoctor.model.samples import Dump
 from ddpdoctor.model.words import count
 from ddpdoctor.ranks.find.jobs import JOB_VARIABLES, LAUNCHERS, Candidate, RunningJob, jobs_among, slot_in
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, is_worker, place_of
@@ -129,7 +130,7 @@ def _with_stacks(candidates: Sequence[Candidate], pid: int | None) -> list[Candi
         return list(pool.map(read, candidates))
 
 
-def _dump(pid: int, with_numbers: bool = False) -> py_spy.Dump | None:
+def _dump(pid: int, with_numbers: bool = False) -> Dump | None:
     return next(filter(None, (py_spy.dump(pid, with_numbers) for _ in range(ATTEMPTS))), None)
 
 

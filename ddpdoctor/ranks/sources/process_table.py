@@ -8,9 +8,11 @@ import platform
 import re
 import stat
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
+
+from ddpdoctor.model.samples import ProcessCounters
 
 GLOO_WORKER = "pt_gloo_runloop"
 """A thread that sleeps until it is given a collective."""
@@ -28,31 +30,19 @@ CPU_TIME_FIELDS, PROCESSOR_FIELD = slice(11, 13), 36
 """In a thread's `stat`, counted from after its name."""
 
 
-class Reading(NamedTuple):
-    """The state of a process at one moment. What the system doesn't give is None."""
-
-    is_stopped: bool
-    wakeups: int | None = None
-    """How often the main thread has gone to sleep."""
-    gloo_wakeups: int | None = None
-    """The same of Gloo's workers, which torch names from 2.4 on."""
-    uses_cuda: bool = False
-    main_is_running: bool = False
-
-
-def read_process(process: psutil.Process) -> Reading | None:
+def read_process(process: psutil.Process) -> ProcessCounters | None:
     """Read the state, or give None if the process has ended."""
     try:
         status = process.status()
         if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD) or not process.is_running():
             return None
     except psutil.AccessDenied:  # macOS keeps another user's processes to itself.
-        return Reading(False)
+        return ProcessCounters(False)
     except psutil.NoSuchProcess:
         return None
     names = thread_names(process.pid)
     gloo = [_wakeups(process.pid, thread) or 0 for thread, name in names.items() if name == GLOO_WORKER]
-    return Reading(
+    return ProcessCounters(
         is_stopped=status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP),
         wakeups=_wakeups(process.pid, process.pid),
         gloo_wakeups=sum(gloo) if gloo else None,

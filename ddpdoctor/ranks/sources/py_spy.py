@@ -8,28 +8,17 @@ import json
 import os
 import shutil
 import subprocess
-from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Sequence
 
 from ddpdoctor.logs.stack_text import function_name
 from ddpdoctor.model.frames import Frame
+from ddpdoctor.model.samples import Dump
 from ddpdoctor.ranks.places import Stack, choose_stack
 
 TIMEOUT = 10.0
 RANK_NAMES = ("global_rank", "rank")
 SIZE_NAMES = ("world_size",)
 OF_MP_SPAWN = {("_wrap", "i"): "index", ("start_processes", "nprocs"): "nprocs"}
-
-
-class Dump(NamedTuple):
-    """The stack that tells most about a process."""
-
-    stack: Stack
-    holds_gil: bool | None = None
-    is_running: bool | None = None
-    numbers: Mapping[str, int] = {}
-    """What its local variables say of its place in the job; see `place_in_job`. No other variable is kept."""
-    other_stacks: tuple[Stack, ...] = ()
-    """Those of its other threads."""
 
 
 def dump_of(stacks: Sequence[Stack]) -> Dump:
