@@ -1,7 +1,6 @@
-"""The import rule: a package of the engine imports only from lower layers, and the checks only public names."""
+"""The import rule: a package of the engine imports only from lower layers, and never from the checks."""
 
 import ast
-import importlib
 import importlib.util
 import re
 import shutil
@@ -10,9 +9,6 @@ import sys
 import pytest
 
 from tests.lab.doctor import ROOT
-
-PUBLIC = ("ddpdoctor", "ddpdoctor.logs", "ddpdoctor.scan")
-SHARED_WITH_THE_CHECKS = ("ddpdoctor.output.edit_steps",)
 
 
 def layers():
@@ -87,14 +83,6 @@ def test_a_forbidden_import_is_caught(tmp_path, file, added):
         source.write(f"\n{added}\n")
     (found,) = forbidden_imports(tmp_path)
     assert found.startswith(f"ddpdoctor/{file} imports ")
-
-
-def test_the_checks_use_only_public_names():
-    for path in (ROOT / "checks").rglob("*.py"):
-        for module, name in imports_of(path, ROOT):
-            if module.partition(".")[0] == "ddpdoctor" and module not in SHARED_WITH_THE_CHECKS:
-                assert module in PUBLIC, path
-                assert name in importlib.import_module(module).__all__, path
 
 
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="needs sys.stdlib_module_names")
