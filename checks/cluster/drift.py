@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Iterator, Mapping, Sequence
 
 from ddpdoctor import Context, Facts, Finding, Problem, Remedy, Section, check, count, numbered, probe
+from ddpdoctor.model.majority import odd_ones_out
 
 ABSENT = "not set"
 # Stores and collectives of different versions hang on each other.
@@ -19,12 +20,12 @@ class Difference:
 
     what: str
     nodes_by_value: Mapping[str, Sequence[int]]
-    """The majority's value comes first; in a tie, that of the lowest node."""
+    """The most common value comes first."""
 
     @property
     def odd_nodes(self) -> list[int]:
-        """The nodes that don't have the majority's value."""
-        return [node for nodes in list(self.nodes_by_value.values())[1:] for node in nodes]
+        """The nodes that don't have the majority's value. Without a majority, none."""
+        return odd_ones_out({node: value for value, nodes in self.nodes_by_value.items() for node in nodes})
 
     def describe(self) -> str:
         values = list(self.nodes_by_value.items())[:MAX_VALUES_QUOTED]
@@ -79,10 +80,12 @@ def nodes_are_alike(facts: Facts) -> Iterator[Finding]:
         nodes = [node for each in differences for node in each.odd_nodes]
         # One topic for them all, so that a fault which explains one difference doesn't hide the others.
         what = ", ".join(each.what for each in differences)
+        odd_in = ", ".join(difference.what for difference in differences if difference.odd_nodes)
+        summary = f"{numbered('Node', nodes)}: unlike the rest in {odd_in}." if nodes else f"They differ in {what}."
         yield (
             NODE_DRIFT.finding(
                 "error" if any(each.what in MUST_MATCH for each in differences) else "warning",
-                f"{numbered('Node', nodes)}: unlike the rest in {what}.",
+                summary,
                 *(each.describe() for each in differences),
             )
             .on(nodes)

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Iterable, Iterator
 
 from ddpdoctor import Case, Facts, Finding, Problem, Remedy, RollCall, Signature, Step, Tier, check, count, numbered
+from ddpdoctor.model.majority import odd_ones_out
 
 from ..facts.network import dial_failure
 from ..network.init_method import STALE_OR_DUPLICATE_RANKS
@@ -95,6 +96,7 @@ RANKS_MISSING = Problem(
         Signature("Rendezvous'ing worker group", "Rendezvous'ing worker group", tier=Tier.NOISE, if_last=Tier.SYMPTOM),
     ],
     remedies=_fix_ranks_missing,
+    is_hang=True,
 )
 
 
@@ -169,16 +171,14 @@ def nobody_came_twice(facts: Facts) -> Iterator[Finding]:
 def all_expect_the_same_world(facts: Facts) -> Iterator[Finding]:
     """All nodes agree on the size of the job."""
     roll = facts[RollCall]
-    sizes = Counter(arrival.expected for arrival in roll.arrivals)
+    sizes = dict.fromkeys(arrival.expected for arrival in roll.arrivals)
     if len(sizes) > 1:
-        (usual, votes), (_, runner_up) = sizes.most_common(2)
         by_size = {size: [each.node for each in roll.arrivals if each.expected == size] for size in sizes}
         views = [f"{numbered('node', nodes)}: {count(size, roll.seat_name)}" for size, nodes in by_size.items()]
         summary = f"The nodes disagree on the size of the job ({'; '.join(views[:MAX_NODES_QUOTED])})."
-        odd = [each for each in roll.arrivals if each.expected != usual]
-        # In a tie, either side may be the one that is wrong.
-        seats = [seat for each in odd for seat in each.seats] if votes > runner_up else []
-        yield INVALID_LAUNCHER_ENV.error(summary).on(each.node for each in odd).blaming(_as_ranks(roll, seats))
+        odd = odd_ones_out({arrival: arrival.expected for arrival in roll.arrivals})
+        seats = [seat for arrival in odd for seat in arrival.seats]
+        yield INVALID_LAUNCHER_ENV.error(summary).on(arrival.node for arrival in odd).blaming(_as_ranks(roll, seats))
 
 
 @check("roll-call.losses", scope="roll-call")

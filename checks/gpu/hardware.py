@@ -109,6 +109,7 @@ GPU_HARDWARE_FAULT = Problem(
         *("no-gpu-visible", "too-many-ranks-for-gpus", "nvml-unresponsive", "bad-gpu", "gpu-program-fault"),
         *("rank-hung", "wrong-sum", "native-crash", "trial-failed"),
     ],
+    is_hang=True,
 )
 GPU_PROGRAM_FAULT = Problem(
     code="gpu-program-fault",

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Iterator
 
 from ddpdoctor import Case, Change, Facts, Finding, Interpreter, Problem, Remedy, Signature, Tier, check, release
+from ddpdoctor.model.majority import odd_ones_out
 
 from ..facts.nccl_config import NcclSettings, is_before, nccl_release
 from ..facts.nvml import Gpus
@@ -188,12 +188,13 @@ def nvlinks_are_up(facts: Facts) -> Iterator[Finding]:
     """No GPU has fewer NVLinks up than most of its model."""
     gpus = [gpu for gpu in facts[Gpus].gpus if gpu.nvlinks is not None and not gpu.mig]
     for gpu in gpus_of_the_job(facts):
-        alike = [other.nvlinks or 0 for other in gpus if other.name == gpu.name]
+        links = {other.index: other.nvlinks or 0 for other in gpus if other.name == gpu.name}
+        odd = odd_ones_out(links)
         # A card in a slot can do without a bridge. One on a baseboard always has links.
         is_linked = gpu.nvlinks or gpu.fabric or "SXM" in gpu.model
-        if gpu in gpus and is_linked:
-            usual, sharing = Counter(alike).most_common(1)[0]
-            if sharing > len(alike) / 2 and (gpu.nvlinks or 0) < usual:
+        if is_linked and gpu.index in odd:
+            usual = next(up for index, up in links.items() if index not in odd)
+            if links[gpu.index] < usual:
                 summary = f"{gpu.label} has {gpu.nvlinks} up; the others have {usual}."
                 yield NVLINK_DOWN.warning(summary).blaming(ranks_on(facts, [gpu.index]))
 

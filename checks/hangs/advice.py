@@ -196,6 +196,7 @@ RANK_STUCK = Problem(
     why="If it stays there, the ranks that wait for it will be the ones to report a timeout.",
     remedies=_fix_rank_stuck,
     explains=[*ENDINGS, "ranks-missing", "store-connect-timeout"],
+    is_hang=True,
 )
 RANK_STOPPED = Problem(
     code="rank-stopped",
@@ -203,6 +204,7 @@ RANK_STOPPED = Problem(
     why="A signal such as Ctrl-Z's, or a debugger, has suspended it.",
     remedies=_fix_rank_stopped,
     explains=ENDINGS,
+    is_hang=True,
 )
 RANK_EXITED = Problem(
     code="rank-exited",
@@ -214,6 +216,7 @@ RANK_EXITED = Problem(
         Remedy("if it ran on another node, see whether that node is up."),
     ],
     explains=[*ENDINGS, "ranks-missing", "store-connect-timeout"],
+    is_hang=True,
 )
 COLLECTIVE_MISMATCH = Problem(
     code="collective-mismatch",
@@ -236,6 +239,7 @@ COLLECTIVE_MISMATCH = Problem(
     ],
     remedies=_fix_collective_mismatch,
     explains=[*ENDINGS, "ddp-models-differ", "first-collective-failed", "cuda-oom"],
+    is_hang=True,
 )
 UNEVEN_BATCHES = Problem(
     code="uneven-batches",
@@ -243,6 +247,7 @@ UNEVEN_BATCHES = Problem(
     why="Each step has a collective, and a rank that has left the loop no longer takes part in it.",
     remedies=_fix_uneven_batches,
     explains=ENDINGS,
+    is_hang=True,
 )
 COLLECTIVE_STALLED = Problem(
     code="collective-stalled",
@@ -251,6 +256,7 @@ COLLECTIVE_STALLED = Problem(
     remedies=_fix_collective_stalled,
     tier=Tier.SYMPTOM,
     explains=["no-cause-in-log"],
+    is_hang=True,
 )
 RENDEZVOUS_STALLED = Problem(
     code="rendezvous-stalled",
@@ -262,6 +268,7 @@ RENDEZVOUS_STALLED = Problem(
     ],
     tier=Tier.SYMPTOM,
     explains=["no-cause-in-log"],
+    is_hang=True,
 )
 RANK_BUSY = Problem(
     code="rank-busy",

@@ -100,6 +100,7 @@ COLLECTIVE_TIMEOUT = Problem(
     ],
     remedies=_fix_collective_timeout,
     tier=Tier.SYMPTOM,
+    is_hang=True,
 )
 SETTING_UP_NCCL = r"is setting up NCCL communicator and retr(?:ie|ei)ving ncclUniqueId from"
 LOST_THE_STORE = r"Connection reset|Broken pipe|failed to recv|Connection closed|Connection was likely closed"

@@ -102,6 +102,8 @@ class Problem(Contribution):
     """Codes of the problems that this one brings about. Found together, they make one finding."""
     caveat: Caveat | None = None
     """For a problem whose warning matters to most jobs."""
+    is_hang: bool = False
+    """In a running job, its error means that the job hangs. Only such an error lets `--on-hang kill` end the job."""
 
     @property
     def key(self) -> str:
@@ -137,6 +139,7 @@ class Problem(Contribution):
             details=details,
             problem=self,
             caveat=self.caveat,
+            is_hang=self.is_hang,
         )
 
     def error(self, summary: str, /, *evidence: str, **details: Any) -> Finding:
@@ -183,6 +186,10 @@ class Finding:
     topics: FrozenSet[str] = field(default=frozenset(), metadata=UNSAVED)
     """What it is about; see `about`."""
     caveat: Optional[Caveat] = None
+    is_hang: Optional[bool] = None
+    """As its Problem has it. None in a saved report that doesn't say."""
+    rule: Optional[str] = None
+    """The name of the rule that decided, for a check that has a table of rules."""
 
     def at(self, stage: str | None) -> Finding:
         """A copy that breaks this stage of a trial. With None, no trial can overrule it."""

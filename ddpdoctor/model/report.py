@@ -119,6 +119,11 @@ class Report:
         """Whether the job is ready, with or without warnings."""
         return self.verdict in ("ready", "warnings")
 
+    @property
+    def shows_a_hang(self) -> bool:
+        """Whether a report on a running job has an error that is a hang."""
+        return any(finding.severity == "error" and finding.is_hang is not False for finding in self.findings)
+
     def exit_code(self, strict: bool = False) -> int:
         """The exit code for the verdict. With `strict`, warnings give 1."""
         return {"ready": 0, "warnings": int(strict), "not-ready": 1, "incomplete": 3}[self.verdict]

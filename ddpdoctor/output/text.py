@@ -68,6 +68,8 @@ def verdict_sentence(report: Report) -> str:
     if crashed:
         counts.append(f"{count(crashed, 'check')} crashed")
     verdict = VERDICTS.get(report.tool.command, VERDICTS["check"])[report.verdict]
+    if report.tool.command == "attach" and report.verdict == "not-ready" and not report.shows_a_hang:
+        verdict = "The job has a fault"
     verdict = next((caveat.verdict for caveat in _caveats(report)), verdict)
     log = report.facts.get("log") if report.tool.command == "explain" else None
     ending = log.get("ending") if isinstance(log, dict) and "ranks" not in report.facts else None

@@ -101,7 +101,7 @@ class HangHandler:
             is_new, was_explained = news not in self._said, first.code in self._reports
             self._said.add(news)
             self._reports[first.code] = report
-            if report.verdict == "not-ready":
+            if report.shows_a_hang:
                 return self._on_hang(standstill, is_new)
             if is_new:
                 self._publish(report, in_one_line=was_explained)

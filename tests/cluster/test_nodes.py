@@ -137,7 +137,7 @@ def test_nodes_that_disagree_on_world_size(network):
         )
         for rank, size in enumerate([2, 3])
     ]
-    assert_all_name([finish(process) for process in started], "invalid-launcher-env", [1])
+    assert_all_name([finish(process) for process in started], "invalid-launcher-env", [])
 
 
 def test_the_node_whose_settings_differ_from_the_majority(network):
@@ -153,7 +153,7 @@ def test_a_node_with_another_torch(network, lab_python):
         launch(network.add(), 0, 2, "--timeout=5"),
         launch(network.add(), 1, 2, "--timeout=5", "--python", lab_python("linux-1.7.1")),
     ]
-    assert_all_name([finish(process) for process in started], "node-drift", [1])
+    assert_all_name([finish(process) for process in started], "node-drift", [])
 
 
 def test_a_fault_on_one_node_is_reported_for_that_node(network):

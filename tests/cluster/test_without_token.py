@@ -106,7 +106,7 @@ def test_nothing_unredacted_goes_either_way_and_drift_is_still_right():
     assert [each["what"] for each in runs[0].report["facts"]["drift"]["differences"]] == ["NCCL_TOPO_FILE"]
     for run in runs:
         assert run.codes == ["node-drift"]
-        assert run.finding("node-drift")["nodes"] == [1]
+        assert run.finding("node-drift")["evidence"][0].endswith("on node 1")
 
 
 def sent_by(node, report):

@@ -15,7 +15,7 @@ CASES = {
     "another torch": Fires(
         nodes_are_alike, nodes({"torch": "1"}, {"torch": "2"}, {"torch": "2"}), "node-drift", "error", nodes=(0,)
     ),
-    "another setting": Fires(nodes_are_alike, nodes({}, {"NCCL_ALGO": "Tree"}), "node-drift", "warning", nodes=(1,)),
+    "another setting": Fires(nodes_are_alike, nodes({}, {"NCCL_ALGO": "Tree"}), "node-drift", "warning", nodes=()),
 }
 
 

@@ -79,7 +79,7 @@ CASES = {
         roll_of_ranks(Arrival(0, "a", (0, 1), 6), Arrival(1, "b", (2, 3), 8)),
         "invalid-launcher-env",
         "error",
-        nodes=(1,),
+        nodes=(),
     ),
     "rank 0 is silent in the store": Fires(
         master_answered,
