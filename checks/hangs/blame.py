@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import Callable, Hashable, Iterable, Literal, NamedTuple, Sequence, TypeVar
 
-from ddpdoctor import Location, Place, RankStates, SeenRank
+from ddpdoctor import Location, RankStates, SeenRank, StackSummary
 
 from .waits import (
     HeldUp,
@@ -275,19 +275,19 @@ def _stacks_tell(fault: Fault, sides: Sequence[Sequence[SeenRank]]) -> bool:
     return True
 
 
-def _has_left_the_loop(one: Place | None, other: Place | None) -> bool:
+def _has_left_the_loop(one: StackSummary | None, other: StackSummary | None) -> bool:
     """Whether `one` is past the end of a loop that `other` is still in."""
     if one is None or other is None:
         return False
     for past, inside in zip(one.stack, other.stack):
-        if past.place != inside.place:
+        if past.file_and_line != inside.file_and_line:
             if past.function == inside.function and any(past.line > last for _, last in inside.loops):
                 return True
             break
     return other.call in TRAINING_STEP and any(END_OF_THE_DATA.fullmatch(frame.function) for frame in one.stack)
 
 
-def _is_in_a_loop(place: Place | None) -> bool:
+def _is_in_a_loop(place: StackSummary | None) -> bool:
     return place is not None and (place.call in TRAINING_STEP or any(frame.loops for frame in place.stack))
 
 
@@ -308,7 +308,7 @@ def _at(kind: Kind, about: Sequence[SeenRank], are_at_fault: bool, waiting: Sequ
 def _call_and_line(rank: SeenRank) -> Hashable:
     assert rank.state.place
     place = rank.state.place
-    return place.call, place.line, tuple(frame.place for frame in place.stack if frame.loops)
+    return place.call, place.line, tuple(frame.file_and_line for frame in place.stack if frame.loops)
 
 
 def _row_of_blame(rank: SeenRank) -> int | None:

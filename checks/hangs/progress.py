@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Sequence
 
-from ddpdoctor import Facts, Finding, Place, RankState, RankStates, SeenRank, check, count, duration, named, numbered
+from ddpdoctor import (
+    Facts,
+    Finding,
+    RankState,
+    RankStates,
+    SeenRank,
+    StackSummary,
+    check,
+    count,
+    duration,
+    named,
+    numbered,
+)
 
 from ..cluster.roll_call import RANKS_MISSING
 from ..collectives.bandwidth import SLOW_RANK
@@ -154,7 +166,7 @@ def _calls(held: HeldUp | None) -> Iterator[str]:
     for rank, call in held.callers:
         location = line_of_call(held, rank, call)
         what = (call.name if call else "called") + (f" of {call.shape}" if call and call.shape and shows_shapes else "")
-        alike.setdefault(what + _at(Place("collective", location=location), " at"), []).append(rank)
+        alike.setdefault(what + _at(StackSummary("collective", location=location), " at"), []).append(rank)
     sides = sorted(alike.items(), key=lambda each: -len(each[1]))[:MAX_SIDES]
     parts = [f"{what} on {_names(ranks)}" for what, ranks in sides]
     parts += [f"not yet called on {_names(held.behind)}"] if held.behind else []
@@ -170,7 +182,7 @@ def _gpus(fault: Fault) -> Iterator[str]:
             yield f"GPU {gpu.index}, of {_names([rank])}, {gpu.fault or 'is idle'}."
 
 
-def _frames(place: Place | None) -> Iterator[str]:
+def _frames(place: StackSummary | None) -> Iterator[str]:
     """Yield the innermost frames of a stack, and the user's line if that is further out."""
     frames = place.stack if place else ()
     for index, frame in enumerate(frames):
@@ -223,15 +235,15 @@ def _sentences(*sentences: str) -> str:
     return " ".join(filter(None, sentences))
 
 
-def _place_of(rank: SeenRank) -> Place | None:
+def _place_of(rank: SeenRank) -> StackSummary | None:
     return rank.state.worker or rank.state.place
 
 
-def _at(place: Place | None, lead: str) -> str:
+def _at(place: StackSummary | None, lead: str) -> str:
     return f"{lead} {place.line}" if place and place.line else ""
 
 
-def _in_file(place: Place | None) -> str:
+def _in_file(place: StackSummary | None) -> str:
     return f", on {place.file}" if place and place.file else ""
 
 

@@ -12,6 +12,7 @@ from ddpdoctor.logs.matching import clipped
 from ddpdoctor.logs.parsed_log import error_of
 from ddpdoctor.logs.runs import Runs
 from ddpdoctor.model.problem import Finding, Location, Problem, Severity
+from ddpdoctor.model.serialize import to_json
 from ddpdoctor.model.signature import Tier
 
 MAX_EVENTS_QUOTED = 4
@@ -62,7 +63,7 @@ class FindingWriter:
         """The diagnosis's part of `facts.log`."""
         return {
             "first_to_fail": str(self._blame.first) if self._blame.first else None,
-            "user_frame": self._user_frame.frame._asdict() if self._user_frame else None,
+            "user_frame": to_json(self._user_frame.frame.location) if self._user_frame else None,
         }
 
     def _blame_for(self, event: LogEvent) -> Blame:
@@ -151,5 +152,5 @@ def _location(user_frame: UserFrame | None) -> Location | None:
     """A frame as a Location, if the log gives its line."""
     if user_frame is None or not user_frame.frame.line:
         return None
-    path, line, function = user_frame.frame
-    return Location(path, line, function or None)
+    frame = user_frame.frame
+    return Location(frame.path, frame.line, frame.function or None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
+from dataclasses import replace
 from typing import Iterator
 
 from ddpdoctor.logs.endings import says_saved
@@ -163,7 +164,7 @@ class RankParser:
         if numbered and (numbered["current"] or (self._numbered_source and self._stack)):
             if numbered["current"] and self._stack and not self._stack[-1][0].line:
                 frame, line = self._stack.pop()
-                self._stack.append((frame._replace(line=int(numbered["current"][:9])), line))
+                self._stack.append((replace(frame, line=int(numbered["current"][:9])), line))
             return True
         if self._source_indent is not None:
             was_open, self._open_quote = self._open_quote, self._open_quote and '"' in text

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Tuple
+
+from ddpdoctor.model.problem import Location
 
 NOT_THE_USERS = (
     r"(?i)(?:site|dist)-packages/|/lib(?:64)?/python\d[\d.]*t?(?:\.zip)?/|/python-?\d[\d.]*(?:-\w+)?/lib/"
@@ -25,12 +28,18 @@ WINDOWS_STANDARD_LIBRARY = (
 """There it lies in the `Lib` of a folder of any name. Projects have a `lib` too, so only the modules' names tell."""
 
 
-class Frame(NamedTuple):
-    """One frame of a traceback: a path as the log spells it, a line and a function."""
+@dataclass(frozen=True)
+class Frame(Location):
+    """One frame of a stack or a traceback, in anybody's code. Its path is spelled as it was read."""
 
-    path: str
-    line: int
     function: str = ""
+    loops: Tuple[Tuple[int, int], ...] = ()
+    """The first and the last line of each loop around it that every rank enters, where the source was read."""
+
+    @property
+    def location(self) -> Location:
+        """The frame as a finding holds it."""
+        return Location(self.path, self.line, self.function)
 
     @property
     def posix_path(self) -> str:

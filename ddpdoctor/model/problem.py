@@ -163,6 +163,11 @@ class Location:
     line: int
     function: Optional[str] = None
 
+    @property
+    def file_and_line(self) -> str:
+        """The line as "train.py:88", which is the same on every node, whatever its folders."""
+        return "{}:{}".format(self.path.replace("\\", "/").rpartition("/")[2], self.line)
+
 
 @dataclass(frozen=True)
 class Finding:

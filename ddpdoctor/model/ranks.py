@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Iterable, Iterator, Literal, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from ddpdoctor.model.facts import Section, Table
+from ddpdoctor.model.frames import Frame
 from ddpdoctor.model.problem import Location
 from ddpdoctor.model.words import duration, numbered
 
@@ -64,24 +65,8 @@ POINT_TO_POINT = re.compile(r"i?(?:send|recv)|batch_isend_irecv")
 
 
 @dataclass(frozen=True)
-class StackFrame:
-    """One frame of a rank's stack."""
-
-    path: str
-    line: int
-    function: str = ""
-    loops: Tuple[Tuple[int, int], ...] = ()
-    """The first and the last line of each loop around it that every rank enters, if the source could be read."""
-
-    @property
-    def place(self) -> str:
-        """The file's name and the line, which are the same on every node, whatever its folders."""
-        return file_and_line(self.path, self.line)
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a process stands."""
+class StackSummary:
+    """What a process's stack shows it to be doing, and at which line."""
 
     activity: Activity
     call: str = ""
@@ -92,7 +77,7 @@ class Place:
     """The statement at that line."""
     file: str = ""
     """The file that it reads or writes, where the system tells."""
-    stack: Tuple[StackFrame, ...] = ()
+    stack: Tuple[Frame, ...] = ()
     """From the outermost frame in."""
 
     @property
@@ -104,8 +89,8 @@ class Place:
     def line(self) -> str:
         """Its line as "train.py:88": the user's own or, without one, the innermost."""
         if self.location:
-            return file_and_line(self.location.path, self.location.line)
-        return self.stack[-1].place if self.stack and self.stack[-1].line else ""
+            return self.location.file_and_line
+        return self.stack[-1].file_and_line if self.stack and self.stack[-1].line else ""
 
     def describe(self) -> str:
         """What it is doing, such as "waiting in all_reduce"."""
@@ -152,10 +137,10 @@ class RankState:
     """What is known of a rank. It doesn't say which rank, so that ranks in the same state share one."""
 
     process: Literal["alive", "stopped", "gone"] = "alive"
-    place: Optional[Place] = None
+    place: Optional[StackSummary] = None
     """None if its stack couldn't be read."""
     motion: Motion = "unknown"
-    worker: Optional[Place] = None
+    worker: Optional[StackSummary] = None
     """Where the DataLoader worker stands that it waits for."""
     groups: Tuple[GroupProgress, ...] = ()
     on_gpu: bool = False
@@ -213,7 +198,7 @@ class RankProcess:
 
 
 @dataclass(frozen=True)
-class SameState:
+class RankGroup:
     """The ranks that are in one state."""
 
     state: RankState
@@ -231,7 +216,7 @@ class SeenRank(NamedTuple):
 class RankStates(Section, id="ranks"):
     """The section `ranks`, which checks with `scope="ranks"` judge: every rank of one job that could be seen."""
 
-    states: Tuple[SameState, ...] = ()
+    states: Tuple[RankGroup, ...] = ()
     world_size: Optional[int] = None
     """None if that is unknown."""
     has_other_nodes: bool = False
@@ -310,12 +295,12 @@ class GpuUse(Section, id="gpu-use"):
     by_pid: Mapping[int, GpuView] = field(default_factory=dict)
 
 
-def by_state(ranks: Iterable[SeenRank]) -> tuple[SameState, ...]:
+def by_state(ranks: Iterable[SeenRank]) -> tuple[RankGroup, ...]:
     """Group ranks by their state."""
     alike: dict[RankState, list[RankProcess]] = {}
     for who, state in ranks:
         alike.setdefault(state, []).append(who)
-    return tuple(SameState(state, tuple(ranks)) for state, ranks in alike.items())
+    return tuple(RankGroup(state, tuple(ranks)) for state, ranks in alike.items())
 
 
 def named(ranks: Sequence[RankProcess]) -> str:
@@ -326,18 +311,13 @@ def named(ranks: Sequence[RankProcess]) -> str:
     return ", ".join([*parts, *labels[:2]]) + (f" and {len(labels) - 2} more" if len(labels) > 2 else "")
 
 
-def file_and_line(path: str, line: int) -> str:
-    """A line as "train.py:88"."""
-    return "{}:{}".format(re.split(r"[/\\]", path)[-1], line)
-
-
 def _rows_of(state: RankState) -> Iterator[tuple[str, ...]]:
     """What a state's rank is doing, its line and the source there, and then the same of its worker."""
     pending = [each for group in state.groups for each in group.collectives if each.number == group.waits_in]
     if state.place and state.motion != "advancing":
         yield state.describe(), state.place.line, _clipped(state.place.source)
     elif pending and pending[0].location:
-        yield state.describe(), file_and_line(pending[0].location.path, pending[0].location.line), ""
+        yield state.describe(), pending[0].location.file_and_line, ""
     else:
         yield state.describe(), "", ""
     if state.worker and state.motion != "advancing":

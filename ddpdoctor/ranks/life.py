@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import Sequence
 
-from ddpdoctor.model.ranks import Place, SignOfLife
+from ddpdoctor.model.ranks import SignOfLife, StackSummary
 from ddpdoctor.model.samples import Sample
 from ddpdoctor.ranks.motion import BUSY_BYTES_PER_SECOND, MEMORY_NOISE_BYTES, moves_data
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, place_of, statement_of
@@ -28,7 +28,7 @@ TIMED_OR_ON_A_FILE = re.compile(r"timeout|flock|lockf")
 
 
 def signs_of_life(
-    samples: Sequence[Sample], work: Work, place: Place | None, on_gpu: bool, spins_for_the_gpu: bool
+    samples: Sequence[Sample], work: Work, place: StackSummary | None, on_gpu: bool, spins_for_the_gpu: bool
 ) -> tuple[SignOfLife, ...]:
     """What shows that a rank is alive, in any of its threads or descendants. What waiting itself costs is left out."""
     activity = place.activity if place else None
@@ -52,7 +52,7 @@ def signs_of_life(
     return tuple(sign for sign, seen in is_seen.items() if seen)
 
 
-def may_return(pid: int, samples: Sequence[Sample], place: Place | None, source_root: str) -> bool:
+def may_return(pid: int, samples: Sequence[Sample], place: StackSummary | None, source_root: str) -> bool:
     """Whether the call that a process is blocked in may end by itself, as a sleep, a child or a socket does."""
     dump = next((sample.dump for sample in reversed(samples) if sample.dump), None)
     if place and place.activity in (*WAITS_FOR_RANKS, "gpu"):

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import Literal, Sequence
 
-from ddpdoctor.model.ranks import GpuView, Motion, Place
+from ddpdoctor.model.ranks import GpuView, Motion, StackSummary
 from ddpdoctor.model.samples import Dump, Sample
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, place_of, users_frames
 from ddpdoctor.ranks.sources.work import Work
@@ -62,7 +62,7 @@ def usual_stack(samples: Sequence[Sample]) -> Stack | None:
 def motion_of(
     samples: Sequence[Sample],
     work: Work,
-    place: Place | None,
+    place: StackSummary | None,
     may_wait_on_gpu: bool = False,
     gpu: GpuView | None = None,
 ) -> Motion:
@@ -118,7 +118,7 @@ def _is_importing(dumps: Sequence[Dump]) -> bool:
     return any("importlib._bootstrap" in frame.path for dump in dumps for frame in dump.stack)
 
 
-def _cpu_seconds(work: Work, place: Place | None) -> float:
+def _cpu_seconds(work: Work, place: StackSummary | None) -> float:
     """The CPU time of the thread that is followed, and of all others if its stack may be waiting for them."""
     if place is None or place.activity in ("code", "compiling"):
         return work.cpu_seconds

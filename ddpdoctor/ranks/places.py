@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import functools
 import re
+from dataclasses import replace
 from typing import NamedTuple, Sequence, Tuple
 
 from ddpdoctor.model.frames import Frame
-from ddpdoctor.model.problem import Location
-from ddpdoctor.model.ranks import Activity, Place, StackFrame
+from ddpdoctor.model.ranks import Activity, StackSummary
 from ddpdoctor.ranks.statements import Statement, line_of_breakpoint, statement_at
 
 Stack = Tuple[Frame, ...]
@@ -69,7 +69,7 @@ SYNCHRONISES = re.compile(r"\.(?:item|cpu|tolist|numpy|cuda|to)\(|synchronize\("
 
 
 @functools.lru_cache(maxsize=4096)
-def place_of(stack: Stack, on_gpu: bool = False, source_root: str | None = None) -> Place:
+def place_of(stack: Stack, on_gpu: bool = False, source_root: str | None = None) -> StackSummary:
     """Where a stack stands. Its source is read below `source_root`, and not at all without one."""
     frames = _own_frames(stack)
     users = max((index for index, frame in enumerate(frames) if _is_users(frame)), default=-1)
@@ -80,12 +80,12 @@ def place_of(stack: Stack, on_gpu: bool = False, source_root: str | None = None)
     if users >= 0:
         frame = frames[users]
         if activity == "debugger" and source_root is not None:
-            frame = frame._replace(line=line_of_breakpoint(source_root + frame.path, frame.line))
-        location, source = Location(frame.path, frame.line, frame.function), statement_of(frame, source_root).text
+            frame = replace(frame, line=line_of_breakpoint(source_root + frame.path, frame.line))
+        location, source = frame.location, statement_of(frame, source_root).text
     # Finding a frame's loops means parsing its file, which only the waits in a collective are compared by.
     has_loops = activity == "collective"
     kept = tuple(_stack_frame(each, source_root if has_loops else None) for each in frames[-MAX_FRAMES:])
-    return Place(activity or "code", call, location, source, stack=kept)
+    return StackSummary(activity or "code", call, location, source, stack=kept)
 
 
 def choose_stack(stacks: Sequence[Stack]) -> Stack:
@@ -150,7 +150,7 @@ def _by_statement(text: str, on_gpu: bool) -> Activity | None:
     return next((activity for activity, pattern in STATEMENT_RULES if re.search(pattern, text)), None)
 
 
-def _stack_frame(frame: Frame, source_root: str | None) -> StackFrame:
+def _stack_frame(frame: Frame, source_root: str | None) -> Frame:
     is_torchs = "/torch/" in frame.posix_path and not _is_users(frame)
     loops = () if is_torchs else statement_of(frame, source_root).loops
-    return StackFrame(*frame, tuple((loop.first, loop.last) for loop in loops if loop.is_for_every_rank))
+    return replace(frame, loops=tuple((loop.first, loop.last) for loop in loops if loop.is_for_every_rank))

@@ -9,7 +9,7 @@ from typing import Callable, Hashable, Sequence
 
 import psutil
 
-from ddpdoctor.model.ranks import GpuView, GroupProgress, Place, RankProcess, RankState
+from ddpdoctor.model.ranks import GpuView, GroupProgress, RankProcess, RankState, StackSummary
 from ddpdoctor.model.samples import Dump, ProcessCounters, Sample
 from ddpdoctor.ranks.life import may_return, signs_of_life
 from ddpdoctor.ranks.motion import has_advanced, motion_of, share_of_waits, usual_stack
@@ -34,7 +34,7 @@ class ProcessTrack:
         """The samples from `start` on, and at least the last."""
         return [sample for sample in self.samples if sample.time >= start] or list(self.samples)[-1:]
 
-    def place(self, samples: Sequence[Sample], on_gpu: bool = False) -> Place | None:
+    def place(self, samples: Sequence[Sample], on_gpu: bool = False) -> StackSummary | None:
         """Where it usually stood, with the file that it is blocked on."""
         stack = usual_stack(samples)
         place = None if stack is None else place_of(stack, on_gpu, self.source_root)
@@ -51,7 +51,7 @@ class ProcessTrack:
         dumps = [sample.dump for sample in list(self.samples)[-2:] if sample.dump and sample.counters == counters]
         return dumps[-1] if is_asleep and len(dumps) == 2 else None
 
-    def may_return(self, samples: Sequence[Sample], place: Place | None) -> bool:
+    def may_return(self, samples: Sequence[Sample], place: StackSummary | None) -> bool:
         """Whether the call that it was blocked in during these samples may end by itself."""
         return may_return(self.process.pid, samples, place, self.source_root)
 
@@ -149,7 +149,7 @@ class RankTrack(ProcessTrack):
                 dump = worker.dump_if_it_has_not_run(counters) or read_stack(pid)
                 worker.samples.append(Sample(time.monotonic(), counters, dump))
 
-    def _loading_workers(self, start: float) -> list[tuple[ProcessTrack, Place]]:
+    def _loading_workers(self, start: float) -> list[tuple[ProcessTrack, StackSummary]]:
         """The workers that are making a batch, each with its place. One that was last seen running comes first."""
         found = []
         for worker in self._workers.values():

@@ -1,6 +1,7 @@
 """Made-up records of ranks, for testing the judgement of a hang on its own."""
 
-from ddpdoctor import Collective, GroupProgress, Location, Place, RankProcess, RankState, RankStates, StackFrame
+from ddpdoctor import Collective, GroupProgress, Location, RankProcess, RankState, RankStates, StackSummary
+from ddpdoctor.model.frames import Frame
 from ddpdoctor.model.ranks import by_state
 
 LOOP = ((10, 20),)
@@ -8,8 +9,8 @@ LOOP = ((10, 20),)
 
 def at(line, activity="collective", call="", source="", file="", motion="still", **state):
     """A rank at that line of train.py, whose lines 10 to 20 are the loop over the batches."""
-    frame = StackFrame("/project/train.py", line, "main", LOOP if 10 <= line <= 20 else ())
-    place = Place(activity, call, Location(frame.path, line, "main"), source, file, (frame,))
+    frame = Frame("/project/train.py", line, "main", LOOP if 10 <= line <= 20 else ())
+    place = StackSummary(activity, call, Location(frame.path, line, "main"), source, file, (frame,))
     return RankState(place=place, motion=motion, **state)
 
 

@@ -7,7 +7,6 @@ import re
 from typing import Any, Iterator, Mapping
 
 from ddpdoctor.model.frames import Frame
-from ddpdoctor.model.problem import Location
 from ddpdoctor.model.ranks import Collective, GroupProgress
 from ddpdoctor.ranks.places import Stack, users_frames
 
@@ -81,7 +80,7 @@ def _collective(entry: Mapping[str, Any]) -> Collective:
         sizes = [_elements(each) for each in entry["input_sizes"]]
         shape = f"{sum(sizes)} × {'/'.join(dict.fromkeys(dtypes)) or 'element'}"
     users = users_frames(_stack(entry))
-    return Collective(_number(entry), name, shape, Location(*users[-1]) if users else None)
+    return Collective(_number(entry), name, shape, users[-1].location if users else None)
 
 
 def _elements(sizes: list[int]) -> int:

@@ -12,11 +12,11 @@ from ddpdoctor.logs.ranks import RankKind
 from ddpdoctor.model.ranks import (
     Collective,
     GroupProgress,
-    Place,
     RankProcess,
     RankState,
     RankStates,
     SeenRank,
+    StackSummary,
     by_state,
 )
 from ddpdoctor.model.words import count
@@ -55,7 +55,7 @@ def arrivals_in(logs: Sequence[ParsedLog]) -> list[RankStates]:
     if 0 not in arrived or went_on:
         return []
     size = max(max(arrived) + 1, *(log.hang_traces.world_size for log in logs))
-    waiting = RankState(place=Place("rendezvous", call="init_process_group"))
+    waiting = RankState(place=StackSummary("rendezvous", call="init_process_group"))
     ranks = by_state(SeenRank(RankProcess(rank), waiting) for rank in sorted(arrived))
     return [RankStates(ranks, min(size, MAX_RANKS), is_overdue=True)]
 
