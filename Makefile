@@ -21,7 +21,7 @@ MATRIX_PYTHONS := linux-1.13.1 linux-2.4.1 linux-newest installers frameworks li
 	windows-1.11.0 windows-2.4.1 windows-2.9.1 windows-2.14.1 mpich open-mpi-5 intel-mpi
 LAB_PACKAGES := wine wine64 nftables iproute2 util-linux slurm-wlm munge gcc curl openmpi-bin pdsh tcsh fish
 
-.PHONY: run test lint test-lab test-matrix test-gpu wheels lab-tools bench reports reference
+.PHONY: run test lint test-lab test-matrix test-gpu wheels lab-tools accuracy bench reports reference
 
 run: .venv/doctor
 	@if $(PYTHON) $(HAS_TORCH); then \
@@ -59,6 +59,9 @@ lab-tools:
 		as_root=$$([ "$$(id -u)" = 0 ] || echo sudo); \
 		$$as_root apt-get update -qq && \
 		$$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(LAB_PACKAGES) >/dev/null; }
+
+accuracy: .venv/doctor
+	$(BIN)/python -m tests.accuracy $(ARGS)
 
 bench: .venv/tools lab-tools
 	$(BIN)/python -m tests.benchmarks $(ARGS)

@@ -11,11 +11,40 @@ from hypothesis import strategies as st
 from tests.lab.hang_logs import FOLDER, JOBS
 from tests.logs.reading import advice, explain, launcher
 
+# For each log: the code, and whether the rank at fault is named. Where it isn't, no rank may be.
+ANSWERS = {
+    "barrier-spawn": ("collective-timeout", False),
+    "barrier-torchrun": ("collective-mismatch", True),
+    "debugger-torchrun": ("collective-timeout", True),
+    "exits-spawn": ("collective-timeout", False),
+    "exits-torchrun": ("collective-timeout", False),
+    "file-torchrun": ("collective-timeout", True),
+    "gil-asleep-torchrun": ("collective-timeout", True),
+    "gil-torchrun": ("collective-timeout", True),
+    "gil-wanted-torchrun": ("collective-timeout", True),
+    "input-torchrun": ("collective-timeout", True),
+    "late-spawn": ("uncaught-exception", False),
+    "late-torchrun": ("ranks-missing", False),
+    "lock-torchrun": ("collective-timeout", True),
+    "monitored-torchrun": ("collective-timeout", True),
+    "one-batch-less-torchrun": ("collective-mismatch", True),
+    "one-batch-more-torchrun": ("collective-mismatch", True),
+    "prints-torchrun": ("collective-timeout", True),
+    "size-torchrun": ("collective-mismatch", True),
+    "sleep-spawn": ("collective-timeout", False),
+    "stopped-torchrun": ("collective-timeout", True),
+    "subgroup-mismatch-torchrun": ("collective-timeout", False),
+    "subgroup-torchrun": ("collective-timeout", True),
+    "worker-torchrun": ("collective-timeout", True),
+}
 
-def test_the_real_hangs_give_the_right_rank_in_two_thirds_and_an_innocent_one_in_none():
-    blamed = {name: explain((FOLDER / f"{name}.log").read_bytes()).findings[0].ranks for name in JOBS}
-    assert {name: ranks for name, ranks in blamed.items() if ranks not in ((), (JOBS[name][1],))} == {}
-    assert 3 * sum(map(bool, blamed.values())) >= 2 * len(JOBS)
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_real_hang(name):
+    code, names_the_rank = ANSWERS[name]
+    finding = explain((FOLDER / f"{name}.log").read_bytes()).findings[0]
+    assert finding.code == code
+    assert finding.ranks == ((JOBS[name][1],) if names_the_rank else ())
 
 
 def timed_out(*ranks, number=808, kind="ALLREDUCE", group_rank=int, prefix=True):

@@ -1,0 +1,1 @@
+"""`make accuracy`: scores `explain` on whole logs from public repositories, which `logs.jsonl` lists."""
