@@ -13,7 +13,7 @@ from ddpdoctor.model.init_method import (
     whole_number,
 )
 from ddpdoctor.model.job import Interpreter, Job, backends_in
-from ddpdoctor.model.launcher import NO_LAUNCHER, Launcher, launcher_name
+from ddpdoctor.model.launcher import NO_LAUNCHER, Launcher
 from ddpdoctor.model.nodes import Dial, RollCall
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.outcome import Outcome
@@ -31,7 +31,7 @@ from ddpdoctor.model.ranks import (
     StackSummary,
     named,
 )
-from ddpdoctor.model.remedy import Caveat, Change, Remedy, SharedFix, Step
+from ddpdoctor.model.remedy import Change, Remedy, SharedFix, Step
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.serialize import UNSAVED
 from ddpdoctor.model.shell import Shell
@@ -51,7 +51,6 @@ __all__ = [
     "UNSAVED",
     "Call",
     "Case",
-    "Caveat",
     "Change",
     "Collective",
     "Context",
@@ -106,7 +105,6 @@ __all__ = [
     "file_url",
     "free_port",
     "join_endpoint",
-    "launcher_name",
     "named",
     "numbered",
     "port_is_taken",

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Iterator, Sequence
 
 from ddpdoctor import (
-    Caveat,
     Context,
     Facts,
     Finding,
@@ -20,6 +19,7 @@ from ddpdoctor import (
     numbered,
     probe,
 )
+from ddpdoctor.model.remedy import Caveat
 
 from ..cluster.reachability import Links
 from .all_reduce import SECONDS_TO_CONFIRM, judge_trial

@@ -10,7 +10,6 @@ from ddpdoctor import (
     LOOPBACK,
     NO_LAUNCHER,
     Case,
-    Caveat,
     Change,
     EnvVar,
     Facts,
@@ -24,6 +23,7 @@ from ddpdoctor import (
     Step,
     check,
 )
+from ddpdoctor.model.remedy import Caveat
 
 from ..facts.env import Variables
 from ..facts.torch_build import TorchBuild

@@ -7,7 +7,6 @@ from typing import Iterator
 
 from ddpdoctor import (
     Case,
-    Caveat,
     Change,
     Facts,
     Finding,
@@ -21,6 +20,7 @@ from ddpdoctor import (
     check,
 )
 from ddpdoctor.logs import NextFailure
+from ddpdoctor.model.remedy import Caveat
 
 from ..facts.host import Host
 from ..facts.nvml import Gpus

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Mapping, Sequence
 
@@ -20,6 +21,16 @@ from ddpdoctor.trial.conclude import recognise
 from ddpdoctor.trial.runner import TrialRunner
 
 
+class ConnectedCluster(ClusterView):
+    """What `ddpdoctor.cluster` does for `Context.dial` and `Context.run_trials_among`."""
+
+    @abstractmethod
+    def dial(self, dials: Sequence[Dial]) -> list[Dial]: ...
+
+    @abstractmethod
+    def run_among(self, groups: Sequence[Sequence[int]], masters: Mapping[int, str]) -> list[Trial]: ...
+
+
 @dataclass(frozen=True)
 class Resources:
     """What the probes of one scope share."""
@@ -27,7 +38,7 @@ class Resources:
     catalog: Catalog
     target: TargetPython
     runner: TrialRunner
-    cluster: ClusterView | None = None
+    cluster: ConnectedCluster | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,7 @@ class ProbeContext(Context):
     _task: Task
 
     @property
-    def cluster(self) -> ClusterView:
+    def cluster(self) -> ConnectedCluster:
         if self._resources.cluster is None:
             raise Unavailable("the job has one node")
         return self._resources.cluster

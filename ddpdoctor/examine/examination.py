@@ -7,7 +7,7 @@ from typing import Callable
 
 from ddpdoctor.diagnosis.verdict import any_crashed
 from ddpdoctor.examine.check_run import CheckRun
-from ddpdoctor.examine.context import Resources
+from ddpdoctor.examine.context import ConnectedCluster, Resources
 from ddpdoctor.examine.schedule import Task, is_named
 from ddpdoctor.model.errors import UsageError, unknown_name
 from ddpdoctor.model.facts import Facts, Section, Unavailable, UnknownSection
@@ -19,7 +19,6 @@ from ddpdoctor.model.serialize import to_json
 from ddpdoctor.model.shell import Shell
 from ddpdoctor.model.trial import Plan, Trial
 from ddpdoctor.plugins.catalog import Catalog
-from ddpdoctor.plugins.context import ClusterView
 from ddpdoctor.plugins.declare import Check, Probe, Scope
 from ddpdoctor.process.own_command import own_command
 from ddpdoctor.process.target import TargetPython
@@ -68,7 +67,7 @@ class Examination:
 
     def wait_until_port_is_free(self) -> None:
         """Wait for the probes that need the master port, which the roll call is about to take."""
-        self._own.finish_probes(lambda probe: probe.before_meeting)
+        self._own.finish_probes(lambda probe: probe.before_rendezvous)
 
     def finish(self) -> Report:
         """Wait for the end of what `start` began. Every probe, check and trial in it has a deadline."""
@@ -93,7 +92,7 @@ class Examination:
         )
 
     def run_scope(
-        self, scope: Scope, *known: Section, cluster: ClusterView | None = None, starter: Starter | None = None
+        self, scope: Scope, *known: Section, cluster: ConnectedCluster | None = None, starter: Starter | None = None
     ) -> Report:
         """Run the probes and checks of a later scope. They can read this node's facts and the `known` sections."""
         resources = Resources(self.catalog, self.target, TrialRunner(starter or self.starter, self.catalog), cluster)

@@ -3,6 +3,4 @@
 from ddpdoctor.logs.rules import ExceptionRule, Inconclusive, KnownPackages, NextFailure, Raised
 from ddpdoctor.model.frames import Frame
 
-Foresight = NextFailure
-
-__all__ = ["ExceptionRule", "Foresight", "Frame", "Inconclusive", "KnownPackages", "NextFailure", "Raised"]
+__all__ = ["ExceptionRule", "Frame", "Inconclusive", "KnownPackages", "NextFailure", "Raised"]

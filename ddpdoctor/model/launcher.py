@@ -132,11 +132,6 @@ def launcher_info(name: str) -> Launcher:
     return next(known, Launcher(name, name, module="torch.distributed.run", tried_as=name, serves_store=True))
 
 
-def launcher_name(launcher: str) -> str:
-    """What its user calls a launcher: "accelerate launch" for `job.launcher == "accelerate"`."""
-    return launcher_info(launcher).command
-
-
 def pet_variable(flag: str) -> str:
     """The variable from which torchrun takes a flag's default: PET_LOCAL_ADDR for --local-addr."""
     return "PET_" + flag[2:].replace("-", "_").upper()

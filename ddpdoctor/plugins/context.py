@@ -36,7 +36,7 @@ class Node:
 
 
 class ClusterView(ABC):
-    """The nodes that came to the roll call, for a probe with `scope="cluster"`."""
+    """The nodes that joined the roll call, for a probe with `scope="cluster"`."""
 
     nodes: list[Node]
     """In the order of their ranks."""
@@ -44,14 +44,6 @@ class ClusterView(ABC):
     @abstractmethod
     def plan(self) -> Plan:
         """The job's trial, as node 0 would run its share. It raises `Unavailable` if the nodes can't run one."""
-
-    @abstractmethod
-    def dial(self, dials: Sequence[Dial]) -> list[Dial]:
-        """Have nodes dial each other's ephemeral ports, and return the dials with their results."""
-
-    @abstractmethod
-    def run_among(self, groups: Sequence[Sequence[int]], masters: Mapping[int, str]) -> list[Trial]:
-        """Run a trial in each group of nodes, side by side. A group meets at its first node's address in `masters`."""
 
 
 @dataclass(frozen=True)
@@ -102,17 +94,6 @@ class Context(ABC):
         """Like `in_target`, for a function that leaves its process as it was. Without forks, that saves an import."""
         return self.in_target(function, *arguments, timeout=timeout)
 
-    def in_patient(
-        self,
-        function: Callable[..., Any],
-        *arguments: Any,
-        env: Mapping[str, str | None] | None = None,
-        timeout: float | None = None,
-        fresh: bool = False,
-    ) -> Outcome:
-        """Another spelling of `in_target`."""
-        return self.in_target(function, *arguments, env=env, timeout=timeout, fresh=fresh)
-
     @abstractmethod
     def run_trial(self, plan: Plan) -> Trial:
         """Run real ranks: on this node, or in the `cluster` scope on all nodes."""
@@ -127,11 +108,11 @@ class Context(ABC):
 
     @abstractmethod
     def dial(self, dials: Sequence[Dial]) -> list[Dial]:
-        """Have nodes dial each other's ephemeral ports, and return the dials with their results."""
+        """Have nodes connect to each other's ephemeral ports, and return each `Dial` with its result."""
 
     @abstractmethod
     def run_trials_among(self, groups: Sequence[Sequence[int]], masters: Mapping[int, str]) -> list[Trial]:
-        """Run a trial in each group of nodes, side by side. A group meets at its first node's address in `masters`."""
+        """Run a trial in each group of nodes, side by side. `masters` has the address of each group's first node."""
 
     @abstractmethod
     def recognise(self, text: str, output: str = "") -> list[Match]:

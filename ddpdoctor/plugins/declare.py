@@ -25,7 +25,7 @@ class Probe(Contribution):
     function: Callable[[Context], Section]
     timeout: float = DEFAULT_TIMEOUT
     scope: Scope = "node"
-    before_meeting: bool = False
+    before_rendezvous: bool = False
 
     @property
     def id(self) -> str:
@@ -93,19 +93,17 @@ def probe(
     *,
     timeout: float = DEFAULT_TIMEOUT,
     scope: Scope = "node",
-    before_meeting: bool = False,
     before_rendezvous: bool = False,
 ) -> Callable[[Callable[[Context], Section]], Probe]:
     """Declare the function that fills `section`.
 
     `timeout` bounds its own work; waiting for other probes, children and trials doesn't count. The roll call takes
-    the master port while probes still run, except for those that come `before_rendezvous`, of which `before_meeting`
-    is another spelling.
+    the master port while probes still run, except for those that run `before_rendezvous`.
     """
     if not (isinstance(section, type) and issubclass(section, Section)):
         raise TypeError(f"@probe takes the Section class that it fills, not {section!r}")
     _require_scope(scope)
-    return lambda function: Probe(section, function, timeout, scope, before_rendezvous or before_meeting)
+    return lambda function: Probe(section, function, timeout, scope, before_rendezvous)
 
 
 def check(

@@ -5,10 +5,10 @@ import textwrap
 from importlib.util import find_spec
 from pathlib import Path
 
-from tests.lab.doctor import ROOT
+from tests.lab.manual import example
 from tests.lab.windows import install_doctor
 
-(README_LINES,) = re.findall(r"```python\n([^`]*?preflight\([^`]*?)```", (ROOT / "README.md").read_text())
+README_LINES = example("README.md", "preflight(")
 IMPORTS = """
 import os, sys, time
 import torch, torch.distributed as dist

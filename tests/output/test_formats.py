@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from ddpdoctor import Caveat, Change, Finding, Remedy, Report, Step, UsageError
+from ddpdoctor import Change, Finding, Remedy, Report, Step, UsageError
+from ddpdoctor.model.remedy import Caveat
 from ddpdoctor.model.report import Configuration, Subject, Tool
 from ddpdoctor.output.files import refuse_unwritable, write_atomically
 from ddpdoctor.output.markdown import to_markdown

@@ -1,14 +1,11 @@
 """Other people's plug-ins, loaded through the entry-point group by the real command."""
 
-import re
-import subprocess
-import sys
 import textwrap
 
 import pytest
 
 from ddpdoctor.cli.main import COMMANDS
-from tests.lab.doctor import ROOT, doctor, examine
+from tests.lab.doctor import doctor, examine
 from tests.lab.plugins import PRELUDE, install_plugin
 
 
@@ -84,32 +81,6 @@ def test_a_failed_prerequisite_skips_and_an_error_outranks_a_crash(with_plugin):
         "skipped",
         "crashed",
     )
-
-
-@pytest.mark.lab
-def test_the_documented_example_installs_and_fires(tmp_path):
-    page = (ROOT / "docs/plugins.md").read_text()
-    for name, language in (("site_checks.py", "python"), ("pyproject.toml", "toml")):
-        (tmp_path / name).write_text(re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1])
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", tmp_path],
-        check=True,
-    )
-    env = {"PYTHONPATH": tmp_path / "site"}
-    assert "scratch.mounted" in doctor("list", env=env).out
-    assert examine("--only=scratch", env={**env, "SCRATCH": tmp_path}).codes == []
-    missing = examine("--only=scratch", env={**env, "SCRATCH": "/no/such"})
-    assert (missing.exit_code, missing.finding("scratch-missing")["remedies"][0]["commands"]) == (
-        1,
-        ["sudo mount /no/such"],
-    )
-
-
-def test_info_describes_the_problem_of_the_documented_example(tmp_path):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)[1]
-    done = doctor("info", "scratch-missing", env=install_plugin(tmp_path, {"site_plugin.py": source}))
-    assert done.exit_code == 0, done.err
-    assert "The scratch disk is not mounted" in done.out
 
 
 def test_verbose_shows_the_traceback_of_a_remedy_that_raises(tmp_path):

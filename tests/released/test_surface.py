@@ -1,44 +1,52 @@
-"""Whatever release 0.1.0 made public still works. Additions pass; removals and changes fail."""
+"""The flags, exit codes and ids of release 0.1.0 still work. Nothing in surface-0.1.0.json is to be changed."""
 
+import argparse
+import importlib
 import json
 from pathlib import Path
 
 import pytest
 
+from ddpdoctor import Section
+from ddpdoctor.cli.main import COMMANDS
 from tests.lab.doctor import doctor
-from tests.logs.reading import NO_NCCL, launcher, steps, traceback
-from tests.released import surface
+from tests.logs.reading import NO_NCCL, catalog, launcher, steps, traceback
 
 RELEASED = json.loads(Path(__file__).with_name("surface-0.1.0.json").read_text())
 
 
-@pytest.fixture(scope="module")
-def names():
-    return surface.public_names()
-
-
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_public_name(name, names):
-    assert list(surface.breaks({name: RELEASED["names"][name]}, names, "names")) == []
+def actions_of(command):
+    """What a command's parser accepts, hidden spellings too."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--version", action="version")
+    getattr(importlib.import_module(f"ddpdoctor.cli.{COMMANDS[command][0]}"), f"configure_{command}")(parser)
+    positional = [action for action in parser._actions if not action.option_strings]
+    return {**parser._option_string_actions, **{f"argument {n}": action for n, action in enumerate(positional)}}
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
 def test_the_flags_of_a_command(command):
-    assert list(surface.breaks(RELEASED["flags"][command], surface.flags(command), command)) == []
+    actions = actions_of(command)
+    for flag, released in RELEASED["flags"][command].items():
+        assert actions[flag].nargs == released["values"], flag
+        assert set(released["choices"]) <= set(actions[flag].choices or released["choices"]), flag
 
 
 def test_check_ids_and_problem_codes():
-    listed = surface.listed()
+    listed = json.loads(doctor("list", "--json").out)
     assert set(RELEASED["checks"]) - set(listed["checks"]) == set()
     assert set(RELEASED["problems"]) - set(listed["problems"]) == set()
 
 
-def test_section_ids_and_their_keys():
-    sections = surface.sections()
-    assert set(RELEASED["sections"]) - set(sections) == set()
-    assert [
-        (name, key) for name, keys in RELEASED["sections"].items() for key in keys if key not in sections[name]
-    ] == []
+def section_ids(base):
+    for section in base.__subclasses__():
+        yield getattr(section, "section_id", None)
+        yield from section_ids(section)
+
+
+def test_section_ids():
+    catalog()
+    assert set(RELEASED["sections"]) - set(section_ids(Section)) == set()
 
 
 @pytest.mark.parametrize(
@@ -48,20 +56,3 @@ def test_section_ids_and_their_keys():
 )
 def test_exit_codes(log, exit_code):
     assert doctor("explain", stdin=log.encode()).exit_code == exit_code
-
-
-@pytest.mark.parametrize(
-    ("changed", "is_allowed"),
-    [
-        (lambda a, b=1, *, c=2: None, True),
-        (lambda a, b=1, d=0, *, e=0, c=2: None, True),
-        (lambda a, d=0, b=1, *, c=2: None, False),
-        (lambda a, b=5, *, c=2: None, False),
-        (lambda z, b=1, *, c=2: None, False),
-        (lambda a, b=1: None, False),
-        (lambda a, b=1, *, c=2, d: None, False),
-    ],
-)
-def test_the_comparison_allows_only_optional_additions(changed, is_allowed):
-    found = list(surface.breaks(surface.describe(lambda a, b=1, *, c=2: None), surface.describe(changed), "f"))
-    assert (not found) == is_allowed

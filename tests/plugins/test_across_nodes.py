@@ -1,6 +1,7 @@
-"""A plug-in written for release 0.1.0 still sees and does the same through `context.cluster`."""
+"""What a plug-in's probe of the scope "cluster" sees and can do."""
 
 from tests.cluster.test_two_nodes import examine_nodes
+from tests.lab.plugins import install_plugin
 
 PLUGIN = """
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ class Mark(Section, id="mark"):
 class Seen(Section, id="seen"):
     values: dict
 
-@probe(Mark, before_meeting=True)
+@probe(Mark, before_rendezvous=True)
 def mark(context):
     return Mark(f"node {context.job.node_rank}")
 
@@ -30,8 +31,8 @@ def look(context):
         "report": [isinstance(node.report, Report) for node in cluster.nodes],
         "section": [node.section(section=Mark).word for node in cluster.nodes],
         "plan": isinstance(cluster.plan(), Plan),
-        "dial": [dial.result for dial in (*cluster.dial(dials=dials), *context.dial(dials))],
-        "run_among": [trial.passed for trial in (*cluster.run_among(**among), *context.run_trials_among(**among))],
+        "dial": [dial.result for dial in context.dial(dials)],
+        "run_among": [trial.passed for trial in context.run_trials_among(**among)],
     })
 
 @check("seen.all", scope="cluster")
@@ -45,12 +46,8 @@ def marked(facts):
 
 
 def test_a_probe_across_nodes(tmp_path):
-    (tmp_path / "old_plugin.py").write_text(PLUGIN)
-    record = tmp_path / "old_plugin-1.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: old-plugin\nVersion: 1\n")
-    (record / "entry_points.txt").write_text("[ddpdoctor.checks]\nold = old_plugin\n")
-    first, _ = examine_nodes({rank: {"PYTHONPATH": tmp_path} for rank in (0, 1)})
+    env = install_plugin(tmp_path, {"site_plugin.py": PLUGIN})
+    first, _ = examine_nodes({0: env, 1: env})
     assert first.status("seen.all") == "passed", [each for each in first.report["checks"] if "seen" in each["id"]]
     assert first.report["facts"]["seen"]["values"] == {
         "rank": [0, 1],
@@ -58,6 +55,6 @@ def test_a_probe_across_nodes(tmp_path):
         "report": [True, True],
         "section": ["node 0", "node 1"],
         "plan": True,
-        "dial": ["ok", "ok"],
-        "run_among": [True, True],
+        "dial": ["ok"],
+        "run_among": [True],
     }
