@@ -33,6 +33,7 @@ from ddpdoctor.model.ranks import (
 )
 from ddpdoctor.model.remedy import Change, Remedy, SharedFix, Step
 from ddpdoctor.model.report import Report
+from ddpdoctor.model.samples import Sample
 from ddpdoctor.model.serialize import UNSAVED
 from ddpdoctor.model.shell import Shell
 from ddpdoctor.model.signature import Signature, Tier
@@ -41,6 +42,7 @@ from ddpdoctor.model.words import count, duration, numbered, size
 from ddpdoctor.plugins.context import Context
 from ddpdoctor.plugins.declare import TrialStage, check, probe
 from ddpdoctor.plugins.patches import Patch
+from ddpdoctor.plugins.recorders import RankRecords, Recorder, Reducer
 from ddpdoctor.plugins.variables import EnvVar
 from ddpdoctor.trial.rendezvous import unused_file_url
 from ddpdoctor.util.sockets import LOOPBACK, free_port, port_is_taken
@@ -79,11 +81,15 @@ __all__ = [
     "Rank",
     "RankGroup",
     "RankProcess",
+    "RankRecords",
     "RankState",
     "RankStates",
+    "Recorder",
+    "Reducer",
     "Remedy",
     "Report",
     "RollCall",
+    "Sample",
     "Section",
     "SeenRank",
     "SharedFix",

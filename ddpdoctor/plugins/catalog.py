@@ -16,7 +16,7 @@ from ddpdoctor.plugins.variables import EnvRules, EnvVar
 GROUP = "ddpdoctor.checks"
 BUILT_IN = "builtin"
 LOAD_TIMEOUT = 30.0
-ENGINE_SECTIONS = ("job", "python", "roll-call", "activity", "ranks")
+ENGINE_SECTIONS = ("job", "python", "roll-call", "activity", "ranks", "records")
 NOT_INSTALLED = "the built-in checks are not installed here, so nothing was examined; install ddpdoctor with pip"
 
 C = TypeVar("C", bound=Contribution)

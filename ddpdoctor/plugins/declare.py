@@ -11,10 +11,11 @@ from ddpdoctor.plugins.context import Context
 
 DEFAULT_TIMEOUT = 10.0
 
-Scope = Literal["node", "cluster", "roll-call", "run", "ranks"]
+Scope = Literal["node", "cluster", "roll-call", "run", "ranks", "records"]
 """node: on every node. cluster: on node 0 once the nodes have met. roll-call: last, to judge who came and stayed.
 run: checks only, under `ddpdoctor run`, to judge the running job.
-ranks: checks only, to judge where a job's ranks stand, under `attach`, `run` and `explain`."""
+ranks: checks only, to judge where a job's ranks stand, under `attach`, `run` and `explain`.
+records: checks only, to judge what Recorders and Reducers give, while a job runs."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Probe(Contribution):
         return f"probe {self.id}"
 
     def validate(self) -> None:
-        if self.scope in ("run", "ranks"):
+        if self.scope in ("run", "ranks", "records"):
             raise ValueError(f"the probe {self.id} would never run: the scope {self.scope!r} takes only checks")
 
 

@@ -1,4 +1,4 @@
-"""`ddpdoctor attach` from start to end: find the job, watch it, meet its other nodes and judge."""
+"""`ddpdoctor attach` from start to end: find the job, watch it, gather its other nodes and judge."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ from ddpdoctor.model.shell import Shell
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.process.own_command import own_command
 from ddpdoctor.ranks.find.discover import choose_job
-from ddpdoctor.ranks.meeting import Meeting, meeting_point_of
+from ddpdoctor.ranks.job_track import JobTrack
+from ddpdoctor.ranks.other_nodes import AllNodes, gather_point_of, gather_states
+from ddpdoctor.ranks.outside_watch import watch_from_outside
+from ddpdoctor.ranks.records import judge_records
 from ddpdoctor.ranks.report import hang_report
-from ddpdoctor.ranks.watch import OutsideWatch
 
 DEFAULT_JOIN_SECONDS = 120.0
 MIN_JOIN_SECONDS = 3.0
@@ -30,7 +32,7 @@ class Attached(NamedTuple):
 
     report: Report
     has_followed: bool
-    """Another node has led the meeting, and has the same report."""
+    """Another node has led the gather, and has the same report."""
 
 
 def attach(
@@ -42,35 +44,36 @@ def attach(
     catalog: Catalog,
     progress: Callable[[str], None],
 ) -> Attached:
-    """Look into a job. Unless `join_seconds` or `given` say that other nodes will come, they have the watch's time."""
+    """Look into a job. Unless `join_seconds` or `given` say that other nodes will join, they have the watch's time."""
     progress("Looking for the job")
     job = choose_job(pid)
-    watch, point = OutsideWatch(job, watch_seconds, catalog), meeting_point_of(job, given)
+    track, point = JobTrack(job, job.missing()), gather_point_of(job, given)
 
-    def look() -> RankStates:
+    def watch() -> RankStates:
         progress(f"Watching {', '.join(job.names())} for {watch_seconds:g} s")
-        return watch.run()
+        return watch_from_outside(track, watch_seconds, catalog)
 
-    meeting = None
-    if point and (join_seconds or given.nnodes > 1):
-        meeting = Meeting(point, look, join_seconds or DEFAULT_JOIN_SECONDS, watch_seconds, progress)
-    elif point:
-        meeting = Meeting(point, _begun(look), max(MIN_JOIN_SECONDS, watch_seconds), watch_seconds)
-    states = meeting.hold() if meeting else look()
+    if point is None:
+        nodes = AllNodes(watch())
+    elif join_seconds or given.nnodes > 1:
+        nodes = gather_states(point, watch, join_seconds or DEFAULT_JOIN_SECONDS, watch_seconds, progress)
+    else:
+        nodes = gather_states(point, _begun(watch), max(MIN_JOIN_SECONDS, watch_seconds), watch_seconds)
     shell = Shell(options.shell) if options.shell else Shell.detect()
-    nodes = Job(nnodes=1 if states.is_whole else 2)
-    case = Case(shell, platform.system(), sys.executable, job=nodes, live=True, doctor=own_command())
-    report = hang_report(states, case, options, catalog, job.names())
-    return Attached(meeting.with_its_trouble(report) if meeting else report, bool(meeting and meeting.has_followed))
+    shape = Job(nnodes=1 if nodes.states.is_whole else 2)
+    case = Case(shell, platform.system(), sys.executable, job=shape, live=True, doctor=own_command())
+    recorded = judge_records(track, case, options, catalog)
+    report = hang_report(nodes.states, case, options, catalog, job.names(), nodes.untested, recorded)
+    return Attached(report, nodes.has_followed)
 
 
-def _begun(look: Callable[[], RankStates]) -> Callable[[], RankStates]:
-    """Start looking now, and give a function that waits for the result, or raises what the look raised."""
+def _begun(watch: Callable[[], RankStates]) -> Callable[[], RankStates]:
+    """Start watching now, and give a function that waits for the result, or raises what the watch raised."""
     future: Future[RankStates] = Future()
 
     def run() -> None:
         try:
-            future.set_result(look())
+            future.set_result(watch())
         except Exception as error:
             future.set_exception(error)
 

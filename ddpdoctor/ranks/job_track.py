@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from typing import Mapping, Sequence
+from typing import Hashable, Mapping, Sequence
 
 import psutil
 
@@ -15,6 +14,8 @@ from ddpdoctor.ranks.sources.process_table import read_process
 from ddpdoctor.ranks.sources.work import Machine
 from ddpdoctor.ranks.track import RankTrack
 
+NEVER = float("-inf")
+
 
 class JobTrack:
     """Follows the ranks of one job, also after they have ended."""
@@ -22,32 +23,52 @@ class JobTrack:
     def __init__(self, job: RunningJob, gone: Sequence[RankProcess] = ()) -> None:
         """`gone` are ranks that ended before the first sample."""
         self.ranks: dict[int, RankTrack] = {}
-        self.members: Mapping[str, tuple[int, ...]] = {}
+        self.measured_at = NEVER
+        self.sampled_moving_at = NEVER
+        """When it was last sampled, if its counts had just moved then."""
         self._gone = list(gone)
-        self._last_change = time.monotonic()
-        self._counts_moved_at = 0.0
+        self._members: Mapping[str, tuple[int, ...]] = {}
+        self._counts: Sequence[Hashable] = ()
+        self._counts_moved_at = NEVER
+        self.found_at = self._last_change = time.monotonic()
         self.update(job)
 
+    def follows(self, job: RunningJob) -> bool:
+        """Whether this is that job, as it was found before."""
+        return any(candidate.pid in self.ranks for candidate, _ in job.ranks)
+
     def update(self, job: RunningJob) -> None:
-        """Take in what is now known of the job. A new rank is progress."""
+        """Take in what is now known of the job."""
         self.job = job
-        present = {candidate.pid for candidate, _ in job.ranks}
+        present = {candidate.pid: who for (candidate, _), who in zip(job.ranks, job.processes())}
         for pid, rank in list(self.ranks.items()):
             if pid not in present and read_process(rank.process):  # It has turned out to be a rank's wrapper.
                 del self.ranks[pid]
-        for (candidate, _), who in zip(job.ranks, job.processes()):
-            if candidate.pid not in self.ranks:
-                try:
-                    self.ranks[candidate.pid] = RankTrack(psutil.Process(candidate.pid), who)
-                except psutil.Error:
-                    self._gone.append(who)
-                self.start_afresh()
-            with contextlib.suppress(KeyError):
-                self.ranks[candidate.pid].who = who
+        for pid, who in present.items():
+            if pid in self.ranks:
+                self.ranks[pid].who = who
+            elif who not in self._gone:
+                self._add_rank(pid, who)
+
+    def _add_rank(self, pid: int, who: RankProcess) -> None:
+        """A new rank is progress."""
+        try:
+            self.ranks[pid] = RankTrack(psutil.Process(pid), who)
+        except psutil.Error:
+            self._gone.append(who)
+        self.start_afresh()
+
+    def take_counts(self) -> bool:
+        """Compare the ranks' counts of collectives with those of the last call, and return whether any has moved."""
+        before, self._counts = self._counts, [rank.status.counts for rank in self.ranks.values()]
+        has_moved = any(old and new and old != new for old, new in zip(before, self._counts))
+        if has_moved:
+            self._counts_moved_at = time.monotonic()
+        return has_moved
 
     def measure_work(self) -> None:
         """Read the counters of every rank and its descendants. That costs more than a sample."""
-        machine = Machine()
+        machine, self.measured_at = Machine(), time.monotonic()
         for pid, rank in self.ranks.items():
             rank.measure_work(machine, machine.descendants(pid, other_ranks=self.ranks))
 
@@ -55,47 +76,58 @@ class JobTrack:
         """Count the time without progress from now."""
         self._last_change = time.monotonic()
 
-    def note_that_counts_moved(self) -> None:
-        """Take in that a rank has called a collective, which needs no sample at it."""
-        self._counts_moved_at = time.monotonic()
-
     @property
     def advanced_at(self) -> float:
-        """When a rank last advanced, or 0."""
-        return max([self._counts_moved_at, *(rank.last_advance or 0.0 for rank in self.ranks.values())])
+        """When a rank last advanced."""
+        return max([self._counts_moved_at, *(rank.last_advance or NEVER for rank in self.ranks.values())])
 
     @property
     def still_since(self) -> float:
         """When a rank last advanced or left, or else when the watching began. The others may be about to leave too."""
-        return max([self._last_change, self.advanced_at, *(rank.left_at or 0.0 for rank in self.ranks.values())])
+        return max([self._last_change, self.advanced_at, *(rank.left_at or NEVER for rank in self.ranks.values())])
 
     @property
-    def has_advanced(self) -> bool:
-        return self.advanced_at > 0
+    def still_seconds(self) -> float:
+        return time.monotonic() - self.still_since
+
+    @property
+    def leaving(self) -> int:
+        """How many ranks have ended or are exiting."""
+        return sum(rank.is_leaving for rank in self.ranks.values())
 
     @property
     def has_ended(self) -> bool:
         return all(rank.has_ended for rank in self.ranks.values())
 
-    def states(self, start: float, gpus: Mapping[int, GpuView] | None = None) -> RankStates:
+    def states(self, start: float, gpus: Mapping[int, GpuView]) -> RankStates:
         """What the ranks did from `start` on. `gpus` has the GPU of each process that uses one."""
         now = max((rank.samples[-1].time for rank in self.ranks.values() if rank.samples), default=start)
-        seen = [SeenRank(rank.who, rank.state(start, (gpus or {}).get(pid))) for pid, rank in self.ranks.items()]
-        seen += [SeenRank(who, RankState("gone")) for who in self._gone]
-        living = {who.rank for who, state in seen if state.process != "gone"} - {None}
-        seen = [each for each in seen if each.state.process != "gone" or each.who.rank not in living]
-        asleep = [each for rank in self.ranks.values() if (each := rank.seconds_in_its_wait(start)) is not None]
-        watched_still = max(0.0, now - self.still_since)
+        for rank in self.ranks.values():
+            self._members = {**self._members, **rank.flight.members}
         variables = self.job.ranks[0][0].variables
         allocated = whole_number(variables.get("SLURM_JOB_NUM_NODES")) or 1
         return RankStates(
-            by_state(seen),
+            by_state(self._seen_ranks(start, gpus)),
             self.job.world_size,
             self.job.has_other_nodes,
-            self.members,
+            self._members,
             watched_seconds=round(now - start, 1),
-            still_seconds=round(watched_still if self.has_advanced else max(watched_still, min(asleep, default=0)), 1),
+            still_seconds=round(max(0.0, now - self.still_since, self._seconds_asleep(start)), 1),
             pid=self.job.pid,
             slurm_job=whole_number(variables.get("SLURM_JOB_ID")) if allocated > 1 else None,
             nnodes=allocated if allocated > 1 else whole_number(variables.get("GROUP_WORLD_SIZE")),
         )
+
+    def _seen_ranks(self, start: float, gpus: Mapping[int, GpuView]) -> list[SeenRank]:
+        """Every rank with its state. A rank that was restarted counts once."""
+        seen = [SeenRank(rank.who, rank.state(start, gpus.get(pid))) for pid, rank in self.ranks.items()]
+        seen += [SeenRank(who, RankState("gone")) for who in self._gone]
+        living = {who.rank for who, state in seen if state.process != "gone"} - {None}
+        return [rank for rank in seen if rank.state.process != "gone" or rank.who.rank not in living]
+
+    def _seconds_asleep(self, start: float) -> float:
+        """How long the waiting ranks of a job that was never seen to advance have slept, as the scheduler tells."""
+        if self.advanced_at != NEVER:
+            return 0.0
+        waits = (rank.seconds_in_its_wait(start) for rank in self.ranks.values())
+        return min((seconds for seconds in waits if seconds is not None), default=0.0)

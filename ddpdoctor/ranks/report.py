@@ -15,9 +15,18 @@ from ddpdoctor.model.report import Report
 from ddpdoctor.model.serialize import to_json
 from ddpdoctor.model.words import count
 from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.ranks.records import NO_RECORDS, JudgedRecords
 
 
-def hang_report(job: RankStates, case: Case, options: Options, catalog: Catalog, names: Sequence[str] = ()) -> Report:
+def hang_report(
+    job: RankStates,
+    case: Case,
+    options: Options,
+    catalog: Catalog,
+    names: Sequence[str] = (),
+    untested: Sequence[str] = (),
+    recorded: JudgedRecords = NO_RECORDS,
+) -> Report:
     """The report on a job. `names` start its headline.
 
     Without an error it is `incomplete` unless some rank was seen to make progress.
@@ -27,14 +36,14 @@ def hang_report(job: RankStates, case: Case, options: Options, catalog: Catalog,
     ranks = count(seen, "rank") if job.is_whole or not job.world_size else f"{seen} of {job.world_size} ranks"
     return build_report(
         "attach",
-        findings,
-        [*results, *catalog.failures],
+        [*findings, *recorded.findings],
+        [*results, *recorded.results, *catalog.failures],
         complete=job.shows_progress and bool(results),
         ignore=options.ignore,
         headline=tuple(filter(None, (*names, ranks, job.headline()))),
         tables=tuple(job.tables()),
-        untested=tuple(job.untested()),
-        facts={job.section_id: to_json(job)},
+        untested=(*job.untested(), *untested),
+        facts={job.section_id: to_json(job), **recorded.facts},
     )
 
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import time
 from collections import deque
 from dataclasses import replace
-from typing import Callable, Hashable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import psutil
 
-from ddpdoctor.model.ranks import GpuView, GroupProgress, RankProcess, RankState, StackSummary
+from ddpdoctor.model.ranks import GpuView, RankProcess, RankState, StackSummary
 from ddpdoctor.model.samples import Dump, ProcessCounters, Sample
 from ddpdoctor.ranks.life import may_return, signs_of_life
 from ddpdoctor.ranks.motion import has_advanced, motion_of, share_of_waits, usual_stack
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, is_loading, is_worker, place_of
 from ddpdoctor.ranks.sources import process_table
+from ddpdoctor.ranks.sources.source import FlightRecords, RankStatus
 from ddpdoctor.ranks.sources.work import Machine, WorkSample, sample_work, work_in
 
 MAX_SAMPLES = 600
@@ -57,7 +58,7 @@ class ProcessTrack:
 
 
 class RankTrack(ProcessTrack):
-    """The samples of one rank. Its DataLoader workers are looked at only while it waits for a batch."""
+    """The samples of one rank. Its DataLoader workers are sampled only while it waits for a batch."""
 
     def __init__(self, process: psutil.Process, who: RankProcess) -> None:
         super().__init__(process)
@@ -65,26 +66,37 @@ class RankTrack(ProcessTrack):
         self.last_advance: float | None = None
         self.left_at: float | None = None
         """When it was first seen to be exiting or gone."""
-        self.groups: tuple[GroupProgress, ...] = ()
-        self.uses_nccl = False
+        self.is_leaving = False
+        """It was exiting or gone at the last sample that tells."""
+        self.status = RankStatus()
+        self.flight = FlightRecords()
+        self.recorded: Mapping[str, Any] = {}
+        """The latest record of each Recorder, which outlasts the rank."""
         self._workers: dict[int, ProcessTrack] = {}
         self._descendants: Sequence[psutil.Process] = ()
         self._work: deque[WorkSample] = deque(maxlen=MAX_SAMPLES)
 
-    def look(self, read_stack: ReadStack, counts: Hashable = None) -> None:
+    def take_status(self, status: RankStatus) -> None:
+        self.status, self.recorded = status, status.recorded or self.recorded
+
+    def sample(self, read_stack: ReadStack) -> None:
         """Take one sample."""
         counters = None if self.has_ended else process_table.read_process(self.process)
         if counters is None:
-            self.has_ended = True
+            self.has_ended = self.is_leaving = True
+        else:
+            self._add_sample(counters, read_stack)
+        if self.is_leaving:
             self.left_at = self.left_at or time.monotonic()
-            return
+
+    def _add_sample(self, counters: ProcessCounters, read_stack: ReadStack) -> None:
         dump = read_stack(self.process.pid)
-        activity = place_of(dump.stack).activity if dump else None
-        if activity == "batch":
-            self._look_at_workers(read_stack)
-        elif activity == "exiting":
-            self.left_at = self.left_at or time.monotonic()
-        sample = Sample(time.monotonic(), counters, dump, counts)
+        if dump:
+            activity = place_of(dump.stack).activity
+            self.is_leaving = activity == "exiting"
+            if activity == "batch":
+                self._sample_workers(read_stack)
+        sample = Sample(time.monotonic(), counters, dump, self.status.counts)
         if self.samples and has_advanced(self.samples[-1], sample):
             self.last_advance = sample.time
         self.samples.append(sample)
@@ -101,8 +113,9 @@ class RankTrack(ProcessTrack):
         samples = self.since(start)
         if self.has_ended or not samples:
             return RankState("gone")
-        on_gpu = self.uses_nccl or samples[-1].counters.uses_cuda or gpu is not None
-        known = RankState(groups=self.groups, on_gpu=on_gpu, gpu=gpu, waits=None if on_gpu else share_of_waits(samples))
+        on_gpu = self.status.uses_nccl or samples[-1].counters.uses_cuda or gpu is not None
+        waits = None if on_gpu else share_of_waits(samples)
+        known = RankState(groups=self.flight.groups, on_gpu=on_gpu, gpu=gpu, waits=waits)
         if all(sample.counters.is_stopped for sample in samples[-3:]):
             return replace(known, process="stopped", place=self.place(samples[-3:], on_gpu), motion="still")
         place = self.place(samples, on_gpu)
@@ -119,8 +132,8 @@ class RankTrack(ProcessTrack):
         start = work_samples[0].time if work_samples else start
         samples = self.since(start)
         # With all of its collectives finished, a rank that keeps a CPU busy waits for no other rank.
-        has_finished_all = any(group.collectives for group in self.groups) and all(
-            group.waits_in is None for group in self.groups
+        has_finished_all = any(group.collectives for group in state.groups) and all(
+            group.waits_in is None for group in state.groups
         )
         motion = motion_of(samples, work, state.place, state.on_gpu and not has_finished_all, state.gpu)
         spins_for_the_gpu = state.on_gpu and motion == "unknown"
@@ -141,7 +154,7 @@ class RankTrack(ProcessTrack):
         has_woken = samples[0].counters.wakeups != samples[-1].counters.wakeups
         return None if has_woken else process_table.seconds_asleep(self.process.pid)
 
-    def _look_at_workers(self, read_stack: ReadStack) -> None:
+    def _sample_workers(self, read_stack: ReadStack) -> None:
         self._workers = {child.pid: self._workers.get(child.pid) or ProcessTrack(child) for child in self._descendants}
         for pid, worker in self._workers.items():
             counters = process_table.read_process(worker.process)

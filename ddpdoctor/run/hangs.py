@@ -22,6 +22,7 @@ from ddpdoctor.ranks.report import causes_in, hang_report, with_ranks
 from ddpdoctor.run.decision import RunFlags, say
 from ddpdoctor.run.end_job import end_job
 from ddpdoctor.run.hang_watch import HangWatcher, Standstill
+from ddpdoctor.run.rank_watch import RankWatcher
 
 KILLED_EXIT = 124
 """As `timeout` has it."""
@@ -34,16 +35,14 @@ class HangHandler:
 
     def __init__(
         self,
-        folder: str,
+        ranks: RankWatcher,
         flags: RunFlags,
         options: Options,
         catalog: Catalog,
         output: Destination,
         case: Callable[[], Case],
     ) -> None:
-        self.watcher = HangWatcher(
-            folder, flags.hang_timeout, catalog, self._judge, self._on_report, self._on_moving_again
-        )
+        self.watcher = HangWatcher(ranks, flags.hang_timeout, self._judge, self._on_report, self._on_moving_again)
         self.command_pid: int | None = None
         self.killed_for: Report | None = None
         self._flags, self._options, self._catalog, self._output, self._case = flags, options, catalog, output, case
@@ -89,8 +88,8 @@ class HangHandler:
             return None  # However long it has lasted, a wait that may be healthy ends no other rank.
         return hang if has_timed_out and causes_in(hang, failure) else None
 
-    def _judge(self, states: RankStates, names: Sequence[str] = ()) -> Report:
-        return hang_report(states, self._case(), self._options, self._catalog, names)
+    def _judge(self, states: RankStates, names: Sequence[str] = (), untested: Sequence[str] = ()) -> Report:
+        return hang_report(states, self._case(), self._options, self._catalog, names, untested)
 
     def _on_report(self, standstill: Standstill) -> bool:
         """Print what is new, and end the job if that is due. Return whether this standstill needs no further report."""

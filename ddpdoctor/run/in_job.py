@@ -6,6 +6,8 @@ file that the request names. If it fails there is no answer, and the job goes on
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import os
 import sys
@@ -15,6 +17,7 @@ from typing import Any, Mapping
 
 from ddpdoctor.launchers.parsed import changed_settings, job_from_rank_0, job_from_settings
 from ddpdoctor.launchers.resolve import resolve_job
+from ddpdoctor.model.hook_messages import Decided, Examining, Fault, TorchImported
 from ddpdoctor.model.init_method import join_endpoint
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.options import Options
@@ -24,8 +27,8 @@ from ddpdoctor.output.files import write_atomically
 from ddpdoctor.output.hiding import secrets_are_shown, show_secrets
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch, patch_list
+from ddpdoctor.ranks.sources.hook_channel import HookChannel
 from ddpdoctor.run.decision import Decision, Examiner, RunFlags, announce, say
-from ddpdoctor.run.events import EventWriter, torch_processes
 from ddpdoctor.util.sockets import free_port, port_is_taken
 
 # -E keeps the job's PYTHONPATH and PYTHONHOME out of the doctor's own Python, and leaves them for the examined one.
@@ -62,13 +65,13 @@ def main(request: dict[str, Any]) -> None:
     """Answer one request of the hook."""
     threading.Thread(target=_exit_with_the_job, daemon=True).start()
     show_secrets(request["run"]["shows_secrets"])
-    events = EventWriter(os.path.dirname(request["answer"]))
+    events = HookChannel(os.path.dirname(request["answer"]))
     try:
         write_atomically(request["answer"], json.dumps(_answer(request, events)))
     except KeyboardInterrupt:
         pass  # The job has had it too.
     except Exception as error:
-        if not events.tell("fault", error=f"{type(error).__name__}: {error}"):
+        if not events.tell(Fault(f"{type(error).__name__}: {error}")):
             say(f"ddpdoctor: the job goes on unexamined: {type(error).__name__}: {error}")
 
 
@@ -77,7 +80,7 @@ def _exit_with_the_job() -> None:
     os._exit(1)  # The reaper cleans up.
 
 
-def _answer(request: Mapping[str, Any], events: EventWriter) -> dict[str, Any]:
+def _answer(request: Mapping[str, Any], events: HookChannel) -> dict[str, Any]:
     run, variables = request["run"], dict(os.environ)
     flags = from_json(RunFlags, run["flags"])
     job = _job_of(request, flags, events.folder)
@@ -90,13 +93,15 @@ def _answer(request: Mapping[str, Any], events: EventWriter) -> dict[str, Any]:
 
     def pass_on(decision: Decision) -> None:
         location = from_json(Location, request["location"]) if request.get("location") else None
-        if not events.tell("decision", decision=to_json(replace(decision, location=location))):
+        if not events.tell(Decided(to_json(replace(decision, location=location)))):
             from ddpdoctor.output.terminal import write_report
 
             announce(decision, flags, lambda: write_report(decision.report, sys.stderr))
 
+    @functools.lru_cache(maxsize=1)  # What repeats the last is not told again.
     def progress(activity: str) -> None:
-        events.tell_if_new("progress", activity=activity)
+        with contextlib.suppress(OSError):
+            events.tell(Examining(activity))
 
     decision = Examiner(request["moment"], job, flags, catalog, variables, pass_on, progress).run(options)
     return {
@@ -146,7 +151,7 @@ def _is_the_jobs_own(port: int, folder: str) -> bool:
     """Whether one of the job's torch processes listens on the port, as after `init_rpc`, whose store is then shared."""
     import psutil
 
-    own = {os.getppid(), *torch_processes(folder)}
+    own = {os.getppid(), *(pid for pid, event in HookChannel(folder).new_events() if isinstance(event, TorchImported))}
     try:
         return any(each.pid in own and each.laddr and each.laddr.port == port for each in psutil.net_connections())
     except psutil.AccessDenied:  # macOS lets only root list them.

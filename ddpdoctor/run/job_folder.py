@@ -10,16 +10,9 @@ import time
 import psutil
 
 from ddpdoctor.inside.hook._ddpdoctor_rank import WATCHED
+from ddpdoctor.ranks.sources.hook_channel import files_in
 
 SECONDS_BETWEEN_TOUCHES = 3600.0
-
-
-def files_in(folder: str) -> list[os.DirEntry[str]]:
-    """The folder's files. There are none between a cleaner's removal of it and the next `JobFolder.tidy`."""
-    try:
-        return list(os.scandir(folder))
-    except FileNotFoundError:
-        return []
 
 
 class JobFolder:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 from dataclasses import replace
-from typing import Iterator
+from typing import Iterator, Sequence
 
 from ddpdoctor.examine.judge import judge
 from ddpdoctor.launchers.command import Command
@@ -24,6 +24,7 @@ from ddpdoctor.output.terminal import Page, write_finding, write_report
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch, hook_variables
 from ddpdoctor.process.workspace import NoTemporaryFolder, Workspace, changed
+from ddpdoctor.ranks.records import JudgedRecords, recorder_list
 from ddpdoctor.run import closing
 from ddpdoctor.run.decision import Decision, Examiner, RunFlags, announce, say
 from ddpdoctor.run.execute import Ending, execute
@@ -31,6 +32,8 @@ from ddpdoctor.run.hangs import KILLED_EXIT, HangHandler
 from ddpdoctor.run.in_job import ANY_LAUNCHER, how_to_call
 from ddpdoctor.run.permanent import steps_for_patches, steps_for_settings
 from ddpdoctor.run.pythonpath import scripts_named_by, sparing_pythonpath, uses_of_pythonpath
+from ddpdoctor.run.rank_watch import RankWatcher
+from ddpdoctor.run.record_watch import RecordWatcher
 from ddpdoctor.run.watch import JobWatcher
 
 
@@ -50,7 +53,9 @@ class JobRunner:
         self._told: set[str] = set()
         """The codes of the `run` scope's findings that have been printed."""
         self._progress = Progress(None)
+        self._ranks: RankWatcher | None = None
         self._hangs: HangHandler | None = None
+        self._records: RecordWatcher | None = None
 
     def examine_first(self) -> Decision | None:
         """Examine the job that the command describes, before it starts. After a fault in the doctor it gives None."""
@@ -114,10 +119,7 @@ class JobRunner:
                     activity = replace(activity, hook_is_on_pythonpath=not uses, pythonpath_uses=uses)
                     listeners = (self._on_decision, self._on_progress, self._tell_new)
                     watcher = watching.enter_context(JobWatcher(folder, words, activity, *listeners))
-                    self._hangs = HangHandler(
-                        folder, self._flags, self._options, self._catalog, self._output, self._case
-                    )
-                    watching.enter_context(self._hangs.watcher)
+                    watching.enter_context(self._watch_the_ranks(folder))
             if self._lacks:
                 say(f"ddpdoctor: the job runs without the doctor's help: {self._lacks}")
             ending = execute(words, env, workspace, self._on_start, output=2 if self._output.takes_stdout else 1)
@@ -139,10 +141,16 @@ class JobRunner:
             say(f"ddpdoctor: some of the job's output was lost: {loss}")
         return KILLED_EXIT if killed_for else ending.exit_code or int(bool(ending.losses))
 
+    def _watch_the_ranks(self, folder: str) -> RankWatcher:
+        ranks = self._ranks = RankWatcher(folder, self._flags.hang_timeout, self._catalog)
+        self._hangs = HangHandler(ranks, self._flags, self._options, self._catalog, self._output, self._case)
+        self._records = RecordWatcher(ranks, self._options, self._catalog, self._case, self._tell_once)
+        return ranks
+
     def _hook_variables(self, change: Change, folder: str, env: dict[str, str]) -> dict[str, str]:
         patches = [patch for patch in self._catalog.of(Patch) if patch.name in change.patches]
         run = how_to_call(self._job, self._options, self._flags, self._examined(), self._joins_as())
-        return hook_variables(patches, folder, env, run)
+        return hook_variables(patches, folder, env, {**run, "recorders": recorder_list(self._catalog, self._options)})
 
     def _on_start(self, pid: int) -> None:
         if self._hangs:
@@ -186,8 +194,11 @@ class JobRunner:
         return judge("run", activity, self._case(), self._options, self._catalog)
 
     def _tell_new(self, activity: JobActivity) -> None:
+        self._tell_once(self._judge(activity)[0])
+
+    def _tell_once(self, findings: Sequence[Finding]) -> None:
         """Print, once, each finding about the running job."""
-        for finding in self._judge(activity)[0]:
+        for finding in findings:
             if finding.code not in (*self._told, *self._options.ignore):
                 self._told.add(finding.code)
                 page = Page(sys.stderr)
@@ -198,10 +209,12 @@ class JobRunner:
         """Say what happened: how to keep what --fix changed, and last of all why the job failed."""
         activity = replace(watcher.activity if watcher else JobActivity(), exit_code=ending.exit_code)
         findings, results = self._judge(activity) if watcher else ([], [])
+        recorded = self._records.judged if self._records else JudgedRecords()
+        findings, results = [*findings, *recorded.findings], [*results, *recorded.results]
         for fault in (
             *self._faults,
             *(watcher.faults if watcher else ()),
-            *(self._hangs.watcher.faults if self._hangs else ()),
+            *(self._ranks.faults if self._ranks else ()),
         ):
             say(f"ddpdoctor: a fault in the doctor or its hook, which the job went on without: {fault}")
             results.append(CheckResult("hook", "crashed", fault))

@@ -6,12 +6,13 @@ import os
 import threading
 import time
 from dataclasses import replace
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 from ddpdoctor.model.activity import Firing, JobActivity, OneProcess
+from ddpdoctor.model.hook_messages import Decided, Examining, Fault, Joined, Joining, TorchImported
 from ddpdoctor.model.serialize import from_json
+from ddpdoctor.ranks.sources.hook_channel import HookChannel
 from ddpdoctor.run.decision import Decision
-from ddpdoctor.run.events import EventReader
 from ddpdoctor.run.job_folder import JobFolder
 from ddpdoctor.run.processes import ProcessSurvey
 from ddpdoctor.run.pythonpath import uses_of_pythonpath
@@ -46,7 +47,7 @@ class JobWatcher:
         """Whether a call of `init_process_group` has returned."""
         self._folder, self._words = JobFolder(folder), words
         self._on_decision, self._on_progress, self._on_change = on_decision, on_progress, on_change
-        self._events = EventReader(folder)
+        self._events = HookChannel(folder)
         self._survey = ProcessSurvey(self._events.has_loaded_the_hook)
         self._last_event = self._last_survey = self._last_tidy = time.monotonic()
         self._has_a_group = False
@@ -90,7 +91,7 @@ class JobWatcher:
         before = self.activity
         for _, event in self._events.new_events():
             self._last_event = time.monotonic()
-            self._take(event.pop("event"), event)
+            self._take(event)
         self.activity = replace(self.activity, unhooked=tuple(self._survey.unhooked), scripts=self._survey.scripts)
         if before.hook_is_on_pythonpath and len(self._survey.scripts) != self._scripts_searched:
             self._scripts_searched = len(self._survey.scripts)
@@ -98,24 +99,26 @@ class JobWatcher:
         if any(getattr(self.activity, field) != getattr(before, field) for field in JUDGED_AT_ONCE):
             self._on_change(self.activity)
 
-    def _take(self, kind: str, event: dict[str, Any]) -> None:
-        activity = self.activity
-        if kind == "torch":
-            self.activity = replace(activity, hook_saw_torch=True)
-        elif kind == "fired" and from_json(Firing, event) not in activity.fired:
-            self.activity = replace(activity, fired=(*activity.fired, from_json(Firing, event)))
-        elif kind == "group":
-            self._has_a_group = True
-            packages = tuple(sorted({*activity.group_made_through, *event["through"]}))
-            self.activity = replace(activity, group_made_through=packages)
-        elif kind == "joined":
-            self.has_joined = True
-        elif kind == "one-process" and event["asked"] > 1:
-            self.activity = replace(activity, one_process=activity.one_process or from_json(OneProcess, event))
-        elif kind == "progress":
-            self._on_progress(event["activity"])
-        elif kind == "fault" and event["error"] not in self.faults:
-            self.faults.append(event["error"])
-        elif kind == "decision":
-            self.activity = replace(activity, examined=True)
-            self._on_decision(from_json(Decision, event["decision"]))
+    def _take(self, event: object) -> None:
+        if isinstance(event, Examining):
+            self._on_progress(event.activity)
+        elif isinstance(event, Fault) and event.error not in self.faults:
+            self.faults.append(event.error)
+        self._has_a_group |= isinstance(event, Joining)
+        self.has_joined |= isinstance(event, Joined)
+        self.activity = _after(event, self.activity)
+        if isinstance(event, Decided):
+            self._on_decision(from_json(Decision, event.decision))
+
+
+def _after(event: object, activity: JobActivity) -> JobActivity:
+    """The job's activity with one more event."""
+    if isinstance(event, TorchImported):
+        return replace(activity, hook_saw_torch=True)
+    if isinstance(event, Firing) and event not in activity.fired:
+        return replace(activity, fired=(*activity.fired, event))
+    if isinstance(event, Joining):
+        return replace(activity, group_made_through=tuple(sorted({*activity.group_made_through, *event.through})))
+    if isinstance(event, OneProcess) and event.asked > 1:
+        return replace(activity, one_process=activity.one_process or event)
+    return replace(activity, examined=True) if isinstance(event, Decided) else activity

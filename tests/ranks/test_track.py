@@ -13,9 +13,10 @@ from ddpdoctor.model.ranks import Collective, GroupProgress, RankProcess
 from ddpdoctor.model.samples import Dump, ProcessCounters, Sample
 from ddpdoctor.ranks.motion import has_advanced
 from ddpdoctor.ranks.sources import py_spy
+from ddpdoctor.ranks.sources.hook import HookSource
+from ddpdoctor.ranks.sources.source import FlightRecords, RankStatus
 from ddpdoctor.ranks.sources.work import Machine
 from ddpdoctor.ranks.track import RankTrack
-from ddpdoctor.run.hook_records import HookRecords
 
 ALL_REDUCE = (Collective(7, "all_reduce"),)
 
@@ -25,7 +26,7 @@ def watch(track, dump):
     for pause in (0.5, 0):
         machine = Machine()
         track.measure_work(machine, machine.descendants(track.process.pid, other_ranks=()))
-        track.look(lambda pid: dump or py_spy.dump(pid))
+        track.sample(lambda pid: dump or py_spy.dump(pid))
         time.sleep(pause)
 
 
@@ -52,7 +53,7 @@ def test_a_busy_rank_on_a_gpu_may_be_waiting_unless_its_collectives_have_finishe
     script.write_text("scores = evaluate(model)\n")
     dump = Dump((Frame(str(script), 1, "<module>"),), holds_gil=False)
     track = RankTrack(busy, RankProcess(rank=0))
-    track.uses_nccl, track.groups = True, (progress,)
+    track.status, track.flight = RankStatus(uses_nccl=True), FlightRecords((progress,))
     watch(track, dump)
     assert track.state(start=0).motion == motion
 
@@ -61,7 +62,7 @@ def test_a_rank_that_spins_while_it_waits_for_its_gpu_shows_no_sign_of_life(busy
     script = tmp_path / "train.py"
     script.write_text("loss.item()\n")
     track = RankTrack(busy, RankProcess(rank=0))
-    track.uses_nccl = True
+    track.status = RankStatus(uses_nccl=True)
     watch(track, Dump((Frame(str(script), 1, "<module>"),), holds_gil=False))
     assert track.state(start=0).signs_of_life == ()
 
@@ -148,7 +149,7 @@ def test_a_few_bytes_or_wakeups_are_a_sign_of_life(tmp_path, source, sign):
 
 
 def test_run_spends_no_py_spy_on_a_ranks_other_children(busy, tmp_path):
-    assert HookRecords(str(tmp_path), tick_seconds=1).dump(busy.pid) is None
+    assert HookSource(str(tmp_path), tick_seconds=1).dump(busy.pid) is None
 
 
 def test_a_workers_first_record_may_be_from_before_it_blocked(busy):
@@ -166,7 +167,7 @@ def test_a_workers_first_record_may_be_from_before_it_blocked(busy):
         track = RankTrack(busy, RankProcess(rank=0))
         track.measure_work(Machine(), [worker])
         for _ in range(4):
-            track.look(lambda pid: records.pop(0) if pid == worker.pid else waits_for_a_batch)
+            track.sample(lambda pid: records.pop(0) if pid == worker.pid else waits_for_a_batch)
         assert track.state(start=0).worker is not None
 
 

@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from ddpdoctor.run.events import EventReader, EventWriter
+from ddpdoctor.model.hook_messages import Joining, TorchImported
+from ddpdoctor.ranks.sources.hook_channel import HookChannel
 from ddpdoctor.run.job_folder import JobFolder
 from tests.lab.hangs import Job, line_of, torchrun, under_run, verdict
 
@@ -75,7 +76,7 @@ def test_a_process_that_is_out_of_sight_keeps_a_file_that_it_still_writes(tmp_pa
 
 
 def test_the_reader_forgets_a_process_that_has_ended(tmp_path, ended_pid):
-    reader, events = EventReader(str(tmp_path)), tmp_path / f"{ended_pid}.events"
+    reader, events = HookChannel(str(tmp_path)), tmp_path / f"{ended_pid}.events"
     events.write_text('{"event": "torch"}\n')
     list(reader.new_events())
     events.unlink()
@@ -96,16 +97,16 @@ def test_files_in_use_never_look_old_to_a_cleaner(tmp_path):
 def cleaned_reader(tmp_path):
     """A reader that has read one event of this process, whose file a cleaner has then removed."""
     (tmp_path / "watched").touch()
-    reader = EventReader(str(tmp_path))
-    EventWriter(str(tmp_path)).tell("torch")
+    reader = HookChannel(str(tmp_path))
+    HookChannel(str(tmp_path)).tell(TorchImported())
     list(reader.new_events())
     (tmp_path / f"{os.getpid()}.events").unlink()
     return reader
 
 
 def test_an_event_after_a_cleaning_is_read(tmp_path, cleaned_reader):
-    EventWriter(str(tmp_path)).tell("group")
-    assert list(cleaned_reader.new_events()) == [(os.getpid(), {"event": "group"})]
+    HookChannel(str(tmp_path)).tell(Joining())
+    assert list(cleaned_reader.new_events()) == [(os.getpid(), Joining())]
 
 
 def test_after_a_cleaning_a_process_still_counts_as_hooked(cleaned_reader):

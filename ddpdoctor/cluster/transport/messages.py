@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, Mapping, Optional, Tuple
 
 from ddpdoctor.model.nodes import Awaited, Dial, Refusal
-from ddpdoctor.model.ranks import RankStates
 from ddpdoctor.model.remedy import Change
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.serialize import ShapeError, from_json, to_json
@@ -196,13 +195,14 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class RanksSeen:
-    """Where the ranks of a job that hangs stand: from a node its own, and from node 0 all of them."""
+class Gathered:
+    """A section about a running job: from a node its own, and from node 0 all of them merged."""
 
-    ranks: RankStates
+    section_id: str
+    section: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        _check_world_size(self.ranks.world_size or 0)
+        _check_world_size(self.section.get("world_size") or 0)
 
 
 @dataclass(frozen=True)
@@ -214,7 +214,7 @@ KINDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(Greeting, Knock, Welcome, Refused, Hello, Status, Working),
-        *(Examine, Examined, Dials, FindPort, Try, Starting, CallOff, Tried, Verdict, RanksSeen, Done),
+        *(Examine, Examined, Dials, FindPort, Try, Starting, CallOff, Tried, Verdict, Gathered, Done),
     )
 }
 

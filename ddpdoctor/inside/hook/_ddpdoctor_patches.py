@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import itertools
 import os
 import sys
 import types
@@ -23,6 +24,7 @@ PACKAGE = "_ddpdoctor_patch_"
 _applied: dict[str, str] = {}
 """What each patch does, by its name."""
 _told: set[str] = set()
+_package_numbers = itertools.count(1)
 
 
 def apply_all() -> None:
@@ -32,7 +34,7 @@ def apply_all() -> None:
             continue
         _applied[name] = does
         try:
-            patch = getattr(_load(file), function)
+            patch = getattr(load_file(file), function)
             offered: dict[str, Any] = {"tell": _tell_fired, "after_import": _after_import}
             wanted = inspect.signature(patch).parameters
             extra = {each: functools.partial(offered[each], name) for each in offered if each in wanted}
@@ -45,9 +47,9 @@ def apply_all() -> None:
                 doctor.tell("fired", patch=name, call="", location=None, through=[], details={})
 
 
-def _load(file: str) -> Any:
-    """Import a patch's file as a module of its folder, without that folder's `__init__` or the packages above it."""
-    package = types.ModuleType(f"{PACKAGE}{len(_applied)}")
+def load_file(file: str) -> Any:
+    """Import a plug-in's file as a module of its folder, without that folder's `__init__` or the packages above it."""
+    package = types.ModuleType(f"{PACKAGE}{next(_package_numbers)}")
     package.__path__ = [os.path.dirname(file)]
     sys.modules[package.__name__] = package
     spec: Any = importlib.util.spec_from_file_location(f"{package.__name__}.__patch__", file)

@@ -1,9 +1,4 @@
-"""A thread that writes down, about once a second, where this process stands. `run/hook_records.py` reads that.
-
-PID.rank    JSON: its stacks, its place in the job and its counts of collectives
-PID.flight  The flight recorder's dump, once those counts stand still
-PID.stacks  faulthandler's stacks, for when a call holds the GIL and this thread can't run
-"""
+"""A thread that writes a heartbeat about once a second. `ranks/sources/hook_channel.py` describes its files."""
 
 from __future__ import annotations
 
@@ -65,6 +60,12 @@ def note_group(rank: object, world_size: object) -> None:
         _reporter.has_group = True
 
 
+def start_recorders(c10d: Any) -> None:
+    """Start the plug-ins' Recorders, when this process has joined its first process group."""
+    if _reporter and _reporter.recorders is None:
+        _reporter.recorders = hook.load_beside("_ddpdoctor_recorders").Recorders(c10d)
+
+
 def _in_folder(name: str) -> str:
     return os.path.join(os.environ.get(hook.FOLDER, ""), name)
 
@@ -109,6 +110,7 @@ class Reporter:
         self.pid = os.getpid()
         self.numbers: dict[str, int] = {}
         self.has_group = False
+        self.recorders: Any = None
         self._c10d, self._hang_timeout, self._tick = c10d, hang_timeout, tick_seconds(hang_timeout)
         self._files, self._watched = _in_folder(str(self.pid)), _in_folder(WATCHED)
         self._folders_owner = _owner_of(os.path.dirname(self._watched))
@@ -167,6 +169,9 @@ class Reporter:
             self._gil.cancel_timer()
             last = {**self._fixed, "numbers": self.numbers, "has_group": self.has_group, "is_exiting": True}
             with contextlib.suppress(Exception):
+                if self.recorders:
+                    self.recorders.read()
+                    last["recorded"] = self.recorders.latest
                 if self._is_watched():
                     self._write(last)
             self._writing.release()
@@ -183,6 +188,9 @@ class Reporter:
         self._ticks += 1
         record = {"tick": self._ticks, "numbers": self.numbers, "has_group": self.has_group, "stacks": stacks}
         record.update(self._progress() if self.has_group else {})
+        if self.recorders:
+            self.recorders.read_if_due()
+            record["recorded"] = self.recorders.latest
         return {**self._fixed, **record, **self._gil.record()}
 
     def _note_spawn_index(self, frame: Any) -> None:

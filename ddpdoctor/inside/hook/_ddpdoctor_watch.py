@@ -61,7 +61,7 @@ def _on_c10d(c10d: Any) -> None:
     if run and run["flags"]["fix"] and not _was_examined() and not NO_SCRIPT.match(program):
         _guarded(lambda: _apply(doctor.ask("import", [], script_folder=sys.path[0]), examined=sys.executable))
     if run:
-        _wrap(c10d, "init_process_group", before=_before_init, after=lambda *_: doctor.tell("joined"))
+        _wrap(c10d, "init_process_group", before=_before_init, after=_after_init)
 
 
 def _report_to_the_doctor(c10d: Any) -> Any:
@@ -156,6 +156,11 @@ def _before_init(call: inspect.BoundArguments) -> None:
     if answer.get("init_method"):  # Each rank keeps its own query, which can hold its rank.
         given["init_method"] = answer["init_method"].partition("?")[0] + "".join(init_method.partition("?")[1:])
     _apply(answer, examined="job")
+
+
+def _after_init(call: inspect.BoundArguments, result: None) -> None:
+    doctor.tell("joined")
+    hook.load_beside("_ddpdoctor_rank").start_recorders(sys.modules[hook.C10D])
 
 
 def _patience_for(port: int) -> float:

@@ -10,15 +10,45 @@ import shutil
 import subprocess
 from typing import Any, Iterable, Sequence
 
+import psutil
+
 from ddpdoctor.logs.stack_text import function_name
 from ddpdoctor.model.frames import Frame
+from ddpdoctor.model.ranks import UnreadBecause
 from ddpdoctor.model.samples import Dump
 from ddpdoctor.ranks.places import Stack, choose_stack
+from ddpdoctor.ranks.sources.source import Source
 
 TIMEOUT = 10.0
 RANK_NAMES = ("global_rank", "rank")
 SIZE_NAMES = ("world_size",)
 OF_MP_SPAWN = {("_wrap", "i"): "index", ("start_processes", "nprocs"): "nprocs"}
+
+
+class PySpySource(Source):
+    """Reads any process that the doctor has the right to trace."""
+
+    def reads_stacks_of(self, pid: int) -> bool:
+        return True
+
+    def dump(self, pid: int) -> Dump | None:
+        return dump(pid)
+
+
+def why_unread(pid: int, user: str) -> UnreadBecause:
+    """Why no stack of this user's process could be read."""
+    if program() is None:
+        return "no-py-spy"
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    if not is_root and user != psutil.Process().as_dict(["username"])["username"]:
+        return "another-user"
+    try:
+        open(f"/proc/{pid}/mem", "rb").close()  # That takes the same permission as py-spy's way.
+    except PermissionError:
+        return "no-capability" if is_root else "not-permitted"
+    except OSError:
+        return "not-permitted" if psutil.MACOS and not is_root else "failed"
+    return "failed"
 
 
 def dump_of(stacks: Sequence[Stack]) -> Dump:

@@ -4,14 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ddpdoctor.cluster.transport.messages import Examine, RanksSeen, Try, pack, unpack
+from ddpdoctor.cluster.gather import GatherPoint
+from ddpdoctor.cluster.transport.messages import Examine, Gathered, Try, pack, unpack
 from ddpdoctor.cluster.transport.wire import encode
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.nodes import RollCall
 from ddpdoctor.model.ranks import RankStates
 from ddpdoctor.model.remedy import Change
 from ddpdoctor.ranks.find.jobs import Candidate, RunningJob, Slot
-from ddpdoctor.ranks.meeting import Meeting, MeetingPoint, meeting_point_of
+from ddpdoctor.ranks.other_nodes import gather_point_of, gather_states
 from ddpdoctor.util.sockets import free_port
 from tests.lab.peers import PATIENCE, MockNode
 
@@ -31,7 +32,7 @@ RANK_0_OF_4_NODES = {
 
 def job_ids_with(**variables):
     rank = Candidate(100, (), ("python", "train.py"), {**RANK_0_OF_4_NODES, **variables})
-    return meeting_point_of(RunningJob(((rank, Slot(0, 4, 0, 1, 0)),)), Job()).job_ids
+    return gather_point_of(RunningJob(((rank, Slot(0, 4, 0, 1, 0)),)), Job()).job_ids
 
 
 @pytest.mark.parametrize("nodes_in_the_allocation", ["1", "2"])
@@ -46,13 +47,13 @@ def test_a_job_in_one_allocation_is_told_from_others_by_its_ids():
 @pytest.mark.parametrize(("claimed", "taken"), [(4, 4), (10**9, 2)])
 def test_a_peers_world_size_is_taken_only_if_a_job_can_have_it(claimed, taken, monkeypatch):
     monkeypatch.delenv("DDPDOCTOR_TOKEN", raising=False)
-    point = MeetingPoint("127.0.0.1", free_port(), True, RollCall("node", 2), (0,), 0, {})
+    point = GatherPoint("127.0.0.1", free_port(), True, RollCall("node", 2), (0,), 0, {})
     with ThreadPoolExecutor() as pool:
-        gathered = pool.submit(Meeting(point, lambda: RankStates(world_size=2), PATIENCE, 1).hold)
+        gathered = pool.submit(gather_states, point, lambda: RankStates(world_size=2), PATIENCE, 1)
         with MockNode(point.port).join(1) as peer:
             peer.expect(Examine)
-            peer.sock.sendall(encode({**pack(RanksSeen(RankStates())), "ranks": {"world_size": claimed}}))
-            assert gathered.result().world_size == taken
+            peer.sock.sendall(encode({**pack(Gathered("ranks", {})), "section": {"world_size": claimed}}))
+            assert gathered.result().states.world_size == taken
 
 
 def test_a_trial_of_a_size_that_no_job_has_is_no_message():

@@ -1,0 +1,160 @@
+"""An all-gather of one section between the doctors of a running job, one doctor on each node.
+
+They call the roll as a check does, on a port of their own. Each node judges the result itself, so no advice is sent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from dataclasses import dataclass
+from typing import Callable, Generic, Mapping, Sequence, TypeVar
+
+from ddpdoctor.cluster.transport.connector import Connector
+from ddpdoctor.cluster.transport.coordinator import Coordinator
+from ddpdoctor.cluster.transport.deadlines import Deadlines, repeating
+from ddpdoctor.cluster.transport.handshake import job_digests, read_token
+from ddpdoctor.cluster.transport.messages import Examine, Gathered, Hello, Working
+from ddpdoctor.cluster.transport.roll_call import Credentials, RollCaller
+from ddpdoctor.cluster.transport.uplink import Ended, Uplink
+from ddpdoctor.cluster.transport.wire import ConnectionSet, room_for, with_small_segments
+from ddpdoctor.model.facts import Section
+from ddpdoctor.model.nodes import RollCall
+from ddpdoctor.model.options import Options
+from ddpdoctor.model.serialize import ShapeError, from_json, to_json
+from ddpdoctor.output.redact import Redactor
+from ddpdoctor.util.sockets import listen, loopback_address
+
+ANSWER_SECONDS = 60.0
+"""For a node to answer, beyond the time that it may watch."""
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True)
+class GatherPoint:
+    """Where a job's doctors connect, and this node's place among them."""
+
+    host: str
+    port: int
+    leads: bool
+    roll: RollCall
+    seats: tuple[int, ...]
+    """The ranks or the node that this doctor speaks for."""
+    node: int | None
+    job_ids: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Gatherable(Generic[S]):
+    """How the nodes' sections of one kind become one."""
+
+    section: type[S]
+    on_node: Callable[[S, int], S]
+    """Marks what a section holds as that node's."""
+    merge: Callable[[Sequence[S], bool], S]
+    """It is also told whether every node has answered."""
+
+
+@dataclass
+class Gather(Generic[S]):
+    """One all-gather. `own_section` is called when the nodes have joined, and may take twice `watch_seconds`."""
+
+    point: GatherPoint
+    kind: Gatherable[S]
+    own_section: Callable[[], S]
+    join_seconds: float
+    watch_seconds: float = 0.0
+    progress: Callable[[str], None] = lambda activity: None
+    refusal: str = ""
+    """Why a doctor was turned away, if one was."""
+    has_followed: bool = False
+    """Another node has led, and has the same result."""
+
+    def __post_init__(self) -> None:
+        self._credentials = Credentials(read_token(os.environ), self.point.job_ids, socket.gethostname())
+        self._deadlines = Deadlines.of(Options(join_timeout=self.join_seconds))
+        self._answer_seconds = 2 * self.watch_seconds + ANSWER_SECONDS
+
+    def gather(self) -> S | None:
+        """The merged section of all nodes that joined, or None if no other did."""
+        with ConnectionSet() as connections:
+            leads = self.point.leads and self._listen(connections)
+            return self._lead(connections) if leads else self._follow(connections)
+
+    def _listen(self, connections: ConnectionSet) -> bool:
+        """Take the port. If it is taken, another doctor on this node may be leading."""
+        with contextlib.suppress(OSError):
+            connections.listen(with_small_segments(listen(self.point.port, loopback_address(self.point.host))))
+            return True
+        return False
+
+    def _lead(self, connections: ConnectionSet) -> S | None:
+        caller = RollCaller(connections, self.point.roll, self._credentials, self._deadlines)
+        own_end, callers_end = socket.socketpair()
+        with room_for(self.point.roll.expected), ConnectionSet() as own_connections:
+            Uplink.to_this_process(own_connections, own_end, caller.call_id).send(self._hello(caller.call_id))
+            roll, (_, *peers) = caller.call(connections.attach(callers_end), self.progress)
+        if roll.turned_away:
+            self.refusal = f"a doctor was turned away ({roll.turned_away[0].reason})"
+        if not peers:
+            return None
+        coordinator = Coordinator(connections, roll, peers, self._deadlines, self.progress)
+        with coordinator.at_work():
+            for peer in peers:
+                coordinator.tell([peer], Examine(peer.node, peer.alias_group))
+            own = self._own_message(alias_group=0)
+            answers = coordinator.ask(dict.fromkeys(peers), Gathered, "examination", self._answer_seconds)
+        parts = [part for part in map(self._section_in, (own, *answers.values())) if part is not None]
+        merged = self.kind.merge(parts, roll.seat_name == "node" and len(parts) >= roll.expected)
+        coordinator.tell(answers, Gathered(merged.section_id, to_json(merged)))
+        return merged
+
+    def _follow(self, connections: ConnectionSet) -> S | None:
+        self.progress(f"Waiting for the first node's doctor at {self.point.host}:{self.point.port}")
+        with contextlib.closing(Connector(self.point.host, self.point.port)) as connector:
+            connector.wait(self.join_seconds)
+            if connector.reached is None:
+                return None
+            sock, greeting = connector.reached
+            with contextlib.closing(Uplink(connections, sock, greeting.call_id, self._deadlines.quiet)) as uplink:
+                try:
+                    uplink.shake_hands(greeting, self._credentials)
+                    uplink.send(self._hello(greeting.call_id))
+                    return self._answer(uplink)
+                except Ended as ended:
+                    self.refusal = f"this doctor was turned away ({ended.refusal.reason})" if ended.refusal else ""
+        return None
+
+    def _answer(self, uplink: Uplink) -> S | None:
+        uplink.expect("roll-call", self.join_seconds + self._answer_seconds)
+        while not isinstance(question := uplink.receive(), Examine):
+            pass
+        with repeating(lambda: uplink.send(Working())):
+            uplink.send(self._own_message(question.alias_group))
+        uplink.expect("verdict", 2 * self._answer_seconds)
+        while not isinstance(result := uplink.receive(), Gathered):
+            pass
+        merged = self._section_in(result)
+        self.has_followed = merged is not None
+        return merged
+
+    def _hello(self, call_id: str) -> Hello:
+        point = self.point
+        return Hello(point.seats, point.roll.expected, point.node, job_digests(call_id, point.job_ids))
+
+    def _own_message(self, alias_group: int) -> Gathered:
+        """This node's section as its peers get it: with the node's number, and redacted unless they hold the token."""
+        node = alias_group if self.point.node is None else self.point.node
+        plain = to_json(self.kind.on_node(self.own_section(), node))
+        if self._credentials.token is None:
+            plain = Redactor(plain, alias_group).redact(plain)
+        return Gathered(self.kind.section.section_id, plain)
+
+    def _section_in(self, message: Gathered) -> S | None:
+        """The section that a node has sent, unless it is malformed or that node is gathering another."""
+        if message.section_id == self.kind.section.section_id:
+            with contextlib.suppress(ShapeError):
+                return from_json(self.kind.section, message.section)
+        return None

@@ -1,0 +1,94 @@
+"""Collects what the Recorders and Reducers give for a job's ranks, and has the checks judge that."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple, Sequence
+
+from ddpdoctor.cluster.gather import Gather
+from ddpdoctor.examine.judge import judge
+from ddpdoctor.examine.schedule import Task, is_named
+from ddpdoctor.inside.hook._ddpdoctor_recorders import LONGEST_PAUSE_SECONDS
+from ddpdoctor.model.job import Job
+from ddpdoctor.model.options import Options
+from ddpdoctor.model.problem import Case, Finding
+from ddpdoctor.model.report import CheckResult
+from ddpdoctor.model.serialize import to_json
+from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.plugins.declare import DEFAULT_TIMEOUT
+from ddpdoctor.plugins.recorders import RankRecord, RankRecords, Recorder, Reducer
+from ddpdoctor.ranks.job_track import JobTrack
+from ddpdoctor.ranks.other_nodes import RECORDS, gather_point_of
+from ddpdoctor.ranks.track import RankTrack
+
+SECONDS_TO_JOIN = LONGEST_PAUSE_SECONDS + 5
+"""Each node keeps its own time, so it waits for the others' next turn."""
+
+
+class JudgedRecords(NamedTuple):
+    """A job's records, if it has any, and what the checks make of them."""
+
+    records: RankRecords | None = None
+    findings: Sequence[Finding] = ()
+    results: Sequence[CheckResult] = ()
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {self.records.section_id: to_json(self.records)} if self.records else {}
+
+
+NO_RECORDS = JudgedRecords()
+
+
+def recorder_list(catalog: Catalog, options: Options) -> list[list[str]]:
+    """The Recorders that are not skipped, as the hook reads them."""
+    return [
+        [recorder.name, recorder.function.__code__.co_filename, recorder.function.__name__]
+        for recorder in catalog.of(Recorder)
+        if not is_named(recorder.name, options.skip)
+    ]
+
+
+def judge_records(
+    track: JobTrack, case: Case, options: Options, catalog: Catalog, with_other_nodes: bool = False
+) -> JudgedRecords:
+    """Run the checks of the scope `records`. With other nodes that may take `SECONDS_TO_JOIN`."""
+    records, crashes = _own_records(track, options, catalog)
+    if not records.records:
+        return JudgedRecords(results=crashes)
+    if with_other_nodes:
+        records = _with_other_nodes(records, track, catalog)
+    findings, results = judge("records", records, case, options, catalog)
+    return JudgedRecords(records, findings, [*crashes, *results])
+
+
+def _with_other_nodes(own: RankRecords, track: JobTrack, catalog: Catalog) -> RankRecords:
+    names = {recorder.name for recorder in catalog.of(Recorder) if recorder.across_nodes}
+    shared = RankRecords(tuple(record for record in own.records if record.name in names))
+    point = gather_point_of(track.job, Job()) if shared.records else None
+    gathered = Gather(point, RECORDS, lambda: shared, SECONDS_TO_JOIN).gather() if point else None
+    if gathered is None:
+        return own
+    local = (record for record in own.records if record.name not in names)
+    return RankRecords((*local, *(record for record in gathered.records if record.name in names)))
+
+
+def _own_records(track: JobTrack, options: Options, catalog: Catalog) -> tuple[RankRecords, list[CheckResult]]:
+    """This node's records, and a `crashed` result for each Reducer that raised or took too long."""
+    ranks = list(track.ranks.values())
+    records = [RankRecord(name, rank.who, fields) for rank in ranks for name, fields in rank.recorded.items()]
+    crashes = []
+    for reducer in catalog.of(Reducer):
+        if is_named(reducer.name, options.skip):
+            continue
+        task = Task(functools.partial(_reduce, reducer, ranks), DEFAULT_TIMEOUT).join()
+        if task.status == "done":
+            records += task.value
+        else:
+            crashes.append(CheckResult(reducer.name, "crashed", task.detail))
+    return RankRecords(tuple(records)), crashes
+
+
+def _reduce(reducer: Reducer[Any], ranks: Sequence[RankTrack], task: Task) -> list[RankRecord]:
+    reduced = ((rank.who, reducer.function(list(rank.samples))) for rank in ranks if rank.samples)
+    return [RankRecord(reducer.name, who, to_json(record)) for who, record in reduced if record is not None]

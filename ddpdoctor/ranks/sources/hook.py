@@ -1,0 +1,197 @@
+"""Samples the ranks of a job under `run`, from what the hook's thread writes in each of them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import time
+from dataclasses import dataclass, field, replace
+
+import psutil
+
+from ddpdoctor.inside.hook._ddpdoctor_rank import FRAMES_WANTED
+from ddpdoctor.logs.stack_text import last_stacks_in
+from ddpdoctor.model.frames import Frame
+from ddpdoctor.model.hook_messages import Heartbeat
+from ddpdoctor.model.ranks import GroupProgress, RankStates, SeenRank, by_state
+from ddpdoctor.model.samples import Dump
+from ddpdoctor.ranks.files import flight_records
+from ddpdoctor.ranks.files.plain_pickle import load_plain
+from ddpdoctor.ranks.find.early_ranks import early_ranks
+from ddpdoctor.ranks.find.jobs import Candidate, RunningJob, jobs_among
+from ddpdoctor.ranks.places import Stack, choose_stack, is_worker
+from ddpdoctor.ranks.sources import py_spy
+from ddpdoctor.ranks.sources.hook_channel import HookChannel
+from ddpdoctor.ranks.sources.process_table import is_asleep, read_process
+from ddpdoctor.ranks.sources.source import FlightRecords, RankStatus, Source
+
+MIN_STALE_SECONDS = 2.0
+SECONDS_FOR_FRAMES = 15.0
+EXITING = Dump((Frame("<python>/threading.py", 0, "_shutdown"),))
+
+
+@dataclass
+class Hooked:
+    """One process that writes heartbeats."""
+
+    process: psutil.Process
+    ancestors: tuple[int, ...]
+    beat: Heartbeat
+    stacks: list[Stack] = field(default_factory=list)
+    """The heartbeat's, as frames."""
+    written_at: float = 0.0
+    """When its thread last showed that it runs, or the process was last seen stopped."""
+    modified: int = 0
+    """The time of the heartbeat's file."""
+    is_mute: bool = False
+    """Its thread runs, and can't write."""
+    is_running: bool = True
+    flight: tuple[object, FlightRecords] = (None, FlightRecords())
+    """Which dump of the flight recorder was read last, and what it holds."""
+    stacks_read_to: int = 0
+    """The size of faulthandler's file at the last heartbeat."""
+    was_read: bool = False
+    was_signalled: bool = False
+
+
+class HookSource(Source):
+    """The latest heartbeat of each process."""
+
+    def __init__(self, folder: str, tick_seconds: float) -> None:
+        self._channel, self._tick = HookChannel(folder), tick_seconds
+        self._hooked: dict[int, Hooked] = {}
+        self._host = socket.gethostname()
+
+    def refresh(self, is_after_a_gap: bool) -> None:
+        """A process that has ended is kept for one round, so that its last heartbeat is read."""
+        self._hooked = {pid: hooked for pid, hooked in self._hooked.items() if hooked.is_running}
+        for hooked in self._hooked.values():
+            hooked.is_running = hooked.process.is_running()
+            if is_after_a_gap:  # Its thread needs time to write again.
+                hooked.written_at = time.monotonic()
+        for pid, beat, modified in self._channel.heartbeats():
+            if beat.host == self._host or pid in self._hooked:
+                with contextlib.suppress(psutil.Error):
+                    self._take(pid, beat, modified)
+
+    def jobs(self) -> list[RunningJob]:
+        """The distributed jobs among the command's processes. A script can start several."""
+        candidates = [_candidate(hooked) for hooked in self._hooked.values() if hooked.is_running]
+        jobs, known_pids = jobs_among(candidates), {candidate.pid for candidate in candidates}
+        early = [rank for job in jobs for rank in early_ranks(job, known_pids)]
+        return [job for job in (jobs_among([*candidates, *early]) if early else jobs) if job.world_size != 1]
+
+    def status(self, pid: int) -> RankStatus | None:
+        hooked = self._hooked.get(pid)
+        if hooked is None:
+            return None
+        main_stack = hooked.stacks[0] if hooked.stacks else ()
+        waits_for_the_doctor = any(frame.path.endswith("_ddpdoctor_doctor.py") for frame in main_stack)
+        beat = hooked.beat
+        return RankStatus(beat.counts, beat.uses_nccl, waits_for_the_doctor or hooked.is_mute, beat.recorded)
+
+    def reads_stacks_of(self, pid: int) -> bool:
+        return pid in self._hooked
+
+    def dump(self, pid: int) -> Dump | None:
+        """Give each heartbeat's stacks once. If the hook's thread can't run, they come from faulthandler or py-spy."""
+        hooked = self._hooked.get(pid)
+        counters = read_process(hooked.process) if hooked else None
+        if hooked is None or counters is None:
+            return None
+        if hooked.beat.is_exiting:
+            return EXITING
+        if counters.is_stopped:
+            hooked.written_at = time.monotonic()
+            return py_spy.dump(pid) or py_spy.dump_of(hooked.stacks)
+        if time.monotonic() - hooked.written_at > max(MIN_STALE_SECONDS, 3 * self._tick):
+            return self._dump_while_the_gil_is_held(hooked)
+        is_new, hooked.was_read = not hooked.was_read, True
+        return py_spy.dump_of(hooked.stacks)._replace(holds_gil=False) if hooked.stacks[0] and is_new else None
+
+    def flight_records(self, pid: int) -> FlightRecords | None:
+        hooked = self._hooked.get(pid)
+        if hooked is None or hooked.beat.flight_at is None:
+            return None
+        dump_id = hooked.beat.counts, hooked.beat.flight_at
+        if hooked.flight[0] != dump_id:
+            hooked.flight = dump_id, self._read_flight_records(pid)
+        return hooked.flight[1]
+
+    def completed(self, states: RankStates) -> RankStates:
+        """Have ranks on NCCL say where they called each collective, since they block at some later line."""
+        beats = {pid: hooked.beat for pid, hooked in list(self._hooked.items())}
+        with_records = {who.pid for who, state in states.each() if state.groups}
+        on_nccl = [pid for pid, beat in beats.items() if beat.uses_nccl and pid in with_records]
+        if not on_nccl or states.shows_progress:
+            return states
+        groups = self._groups_with_frames(on_nccl)
+        seen = (
+            SeenRank(who, replace(state, groups=groups.get(who.pid or 0) or state.groups))
+            for who, state in states.each()
+        )
+        return replace(states, states=by_state(seen))
+
+    def _groups_with_frames(self, pids: list[int]) -> dict[int, tuple[GroupProgress, ...]]:
+        """Ask for dumps with each collective's stack, which take the ranks seconds to make."""
+        ranks = [hooked for hooked in map(self._hooked.get, pids) if hooked]
+        request, give_up = os.path.join(self._channel.folder, FRAMES_WANTED), time.monotonic() + SECONDS_FOR_FRAMES
+        open(request, "w").close()
+        while not all(hooked.beat.has_given_frames for hooked in ranks) and time.monotonic() < give_up:
+            time.sleep(self._tick)
+        groups = {pid: (self.flight_records(pid) or FlightRecords()).groups for pid in pids}
+        os.remove(request)
+        return groups
+
+    def _read_flight_records(self, pid: int) -> FlightRecords:
+        unreadable = contextlib.suppress(OSError, ValueError, KeyError, TypeError)
+        with unreadable, open(self._channel.path(pid, "flight"), "rb") as file:
+            members = {group: tuple(ranks) for group, ranks in json.loads(file.readline()).items()}
+            return FlightRecords(flight_records.progress_in(load_plain(file.read())), members)
+        return FlightRecords()
+
+    def _take(self, pid: int, beat: Heartbeat, modified: int) -> None:
+        hooked = self._hooked.get(pid)
+        if hooked is None:
+            process = psutil.Process(pid)
+            hooked = self._hooked[pid] = Hooked(process, tuple(parent.pid for parent in process.parents()), beat)
+        elif (beat, modified) == (hooked.beat, hooked.modified):
+            return
+        else:
+            hooked.is_mute = beat == hooked.beat
+        hooked.beat, hooked.modified, hooked.written_at = beat, modified, time.monotonic()
+        hooked.stacks = [tuple(Frame(*frame) for frame in stack) for stack in beat.stacks]
+        hooked.was_read = hooked.was_signalled = False
+        with contextlib.suppress(OSError):
+            hooked.stacks_read_to = os.path.getsize(self._channel.path(pid, "stacks"))
+
+    def _dump_while_the_gil_is_held(self, hooked: Hooked) -> Dump | None:
+        pid, thread = hooked.process.pid, hooked.beat.thread
+        if thread and not hooked.was_signalled and is_asleep(pid, thread):
+            hooked.was_signalled = True
+            with contextlib.suppress(OSError):
+                os.kill(thread, signal.SIGURG)  # Linux hands a signal to the thread whose id it is sent to.
+        with contextlib.suppress(OSError), open(self._channel.path(pid, "stacks"), "rb") as file:
+            file.seek(hooked.stacks_read_to)
+            if stacks := last_stacks_in(file.read().decode("ascii", "replace").splitlines()):
+                return Dump(choose_stack(stacks), holds_gil=True)
+        return None if thread or os.name == "nt" else py_spy.dump(pid)
+
+
+def _candidate(hooked: Hooked) -> Candidate:
+    beat = hooked.beat
+    return Candidate(
+        hooked.process.pid,
+        hooked.ancestors,
+        (beat.program,),
+        beat.variables,
+        has_torch=True,
+        has_group=beat.has_group,
+        is_worker=any(map(is_worker, hooked.stacks)),
+        numbers=beat.numbers,
+        numbers_were_given_to_torch=True,
+        folder=beat.folder,
+    )
