@@ -104,6 +104,7 @@ BAD_NODE = Problem(
     why="Every collective needs every rank, so that one node stops the whole job.",
     remedies=[Remedy("leave it out (Slurm: --exclude), and have its network card, cable and GPUs looked at.")],
     stage="import",
+    corrupts_results=True,
 )
 SLOW_NODE = Problem(
     code="slow-node",

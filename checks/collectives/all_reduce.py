@@ -174,6 +174,7 @@ WRONG_SUM = Problem(
     why="Data was changed or lost on its way between ranks.",
     remedies=_fix_wrong_sum,
     tier=Tier.SYMPTOM,
+    corrupts_results=True,
 )
 NATIVE_CRASH = Problem(
     code="native-crash",

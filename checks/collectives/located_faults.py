@@ -74,6 +74,7 @@ BAD_GPU = Problem(
     why="Trials fail with it and pass without it.",
     remedies=_fix_bad_gpu_or_link,
     stage="device",
+    corrupts_results=True,
 )
 BAD_GPU_LINK = Problem(
     code="bad-gpu-link",
@@ -81,6 +82,7 @@ BAD_GPU_LINK = Problem(
     why="They fail together, and each passes with another GPU.",
     remedies=_fix_bad_gpu_or_link,
     stage="process-group",
+    corrupts_results=True,
 )
 NCCL_SHM_FAILURE = Problem(
     code="nccl-shm-failure",

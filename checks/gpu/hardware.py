@@ -110,6 +110,7 @@ GPU_HARDWARE_FAULT = Problem(
         *("rank-hung", "wrong-sum", "native-crash", "trial-failed"),
     ],
     is_hang=True,
+    corrupts_results=True,
 )
 GPU_PROGRAM_FAULT = Problem(
     code="gpu-program-fault",

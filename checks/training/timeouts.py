@@ -145,6 +145,7 @@ PEER_DIED = Problem(
     ],
     remedies=_fix_peer_died,
     tier=Tier.ECHO,
+    is_a_lost_peer=True,
 )
 NCCL_ASYNC_ERROR = Problem(
     code="nccl-async-error",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Iterator
 
-from ddpdoctor import Case, Change, Problem, Remedy, Signature, Step, Tier
+from ddpdoctor import Case, Change, JobActivity, Problem, Remedy, Signature, Step, Tier
 from ddpdoctor.logs import ExceptionRule, Raised
 
 from ..remedies.installers import Install, install_steps
@@ -59,6 +59,16 @@ def _is_a_mistake_in_the_code(raised: Raised) -> bool:
 
 
 def _fix_missing_module(case: Case) -> Iterator[Remedy]:
+    """Advise installing the module. Under `run`, the hook may have kept a script's default off PYTHONPATH."""
+    activity = case.facts.get(JobActivity) or JobActivity()
+    may_be_the_hook = activity.is_wrapped and activity.hook_is_on_pythonpath
+    if not (may_be_the_hook and activity.pythonpath_uses):
+        yield from _install_the_module(case)
+    if may_be_the_hook:
+        yield Remedy("if a script gives PYTHONPATH a default, the doctor's hook was in its way: give `run` --no-hook.")
+
+
+def _install_the_module(case: Case) -> Iterator[Remedy]:
     """Advise installing the module for the Python that runs the ranks.
 
     Details: `module`, its dotted name.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, Callable, Collection, Iterable, Sequence
 
 from ddpdoctor.diagnosis.root_causes import root_causes
@@ -11,8 +11,6 @@ from ddpdoctor.model.problem import Finding, Severity
 from ddpdoctor.model.report import SCHEMA_VERSION, CheckResult, Report, Status, Tool, Verdict
 
 WORST_FIRST: tuple[Status, ...] = ("failed", "crashed", "warned", "passed", "skipped")
-JUDGED = ("schema_version", "tool", "verdict", "findings", "checks")
-"""The fields of a report that `build_report` works out."""
 
 
 def build_report(
@@ -37,12 +35,6 @@ def build_report(
     return Report(
         SCHEMA_VERSION, Tool.running(command), verdict, kept, tuple(checks), ignored=tuple(sorted(ignored)), **others
     )
-
-
-def rebuilt(report: Report, findings: Iterable[Finding], checks: Iterable[CheckResult], **changes: Any) -> Report:
-    """The report with these findings, in this order, and further checks. `changes` are as for `build_report`."""
-    kept = {field.name: getattr(report, field.name) for field in fields(report) if field.name not in JUDGED}
-    return build_report(report.tool.command, findings, [*report.checks, *checks], order=list, **{**kept, **changes})
 
 
 def judged_again(report: Report, findings: Iterable[Finding], *, complete: bool) -> Report:

@@ -1,16 +1,16 @@
-"""Reads the logs of one job, and makes the Report."""
+"""Reads the logs of one job, and gives their part of the report."""
 
 from __future__ import annotations
 
 import platform
 import re
 from dataclasses import replace
-from typing import Any, Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Collection, Iterable, Iterator, Sequence
 
+from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.diagnosis.remedies import advise_safely, best_remedies_first
-from ddpdoctor.diagnosis.verdict import build_report, judged_again
 from ddpdoctor.logs.blocks import BlockReader
-from ddpdoctor.logs.diagnosis import Diagnosis, diagnose
+from ddpdoctor.logs.diagnosis import diagnose
 from ddpdoctor.logs.environment import LogEnvironment
 from ddpdoctor.logs.findings import FindingWriter
 from ddpdoctor.logs.inputs import Input
@@ -19,11 +19,10 @@ from ddpdoctor.logs.parsed_log import ParsedLog
 from ddpdoctor.logs.rules import NextFailure
 from ddpdoctor.logs.runs import Runs, read_log
 from ddpdoctor.logs.unread import Unread, describe
-from ddpdoctor.logs.windows_shells import for_both_shells
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.launcher import NO_LAUNCHER
 from ddpdoctor.model.problem import Case, Finding
-from ddpdoctor.model.report import CheckResult, Report
+from ddpdoctor.model.report import CheckResult
 from ddpdoctor.model.serialize import to_json
 from ddpdoctor.model.shell import Shell
 from ddpdoctor.model.words import count
@@ -35,48 +34,90 @@ LINES_OF_A_JOB_AT_WORK = 50
 WORDS_OF_A_JOB = re.compile(rb"(?i)torch|cuda|nccl|gpu|rank|loss|epoch")
 
 
-def explain_logs(
-    logs: Iterable[Input],
-    catalog: Catalog,
-    *,
-    case: Case | None = None,
-    failed: bool = False,
-    also_used: Collection[str] = (),
-    doctor: tuple[str, ...] = (),
-    unread: Sequence[Unread] = (),
-    amend: Callable[[Report, Sequence[ParsedLog], Case, int], Report] | None = None,
-    has_other_evidence: Callable[[], bool] = bool,
-) -> Report:
-    """Read each log once, in turn, and give one diagnosis for all.
+class JobLogs:
+    """The logs of one job, and one diagnosis for all. Making one reads each log once, in turn.
 
     `case` takes the place of the machine that the logs show, and `also_used` has packages that its job is known to
     use. With `failed`, the job is known to have failed. `doctor` is the command that starts the doctor here. `unread`
-    has what lay beside the logs. `amend` adds what they show of a hang, and is given the world size that they state.
-    If `has_other_evidence()` once they are read, there need be none.
+    has what lay beside the logs.
     """
-    rules = LogRules.of(catalog)
-    environment = LogEnvironment(rules.packages)
-    runs, readers, not_logs = _read_all(logs, rules, environment)
-    if not runs and not (failed or has_other_evidence()):
-        raise UsageError(str(not_logs[0]) if len(not_logs) == 1 else "every log is empty or binary")
-    parsed, unread = [each.log for each in runs], [*not_logs, *unread]
-    is_utf16 = any(reader.file.encoding.startswith("utf_16") for reader in readers)
-    shown = environment.narrow(case, also_used) if case else environment.case(saved_as_utf16=is_utf16)
-    if doctor and shown.system in ("", platform.system()):  # The log may well be this machine's.
-        shown = replace(shown, doctor=doctor)
-    diagnosis = diagnose(parsed, failed)
-    writer = FindingWriter(runs, diagnosis, rules.inconclusive, environment.world_size)
-    is_at_work = any(_shows_a_job_at_work(run.log, reader.file) for run, reader in zip(runs, readers))
 
-    def report_for(machine: Case) -> Report:
-        report = _report(readers, runs, unread, diagnosis, writer, machine, catalog)
-        report = amend(report, parsed, machine, environment.world_size) if amend else report
-        shows_an_outcome = report.facts["log"]["ending"] != "none" or "ranks" in report.facts
-        return judged_again(report, report.findings, complete=shows_an_outcome or is_at_work)
+    def __init__(
+        self,
+        logs: Iterable[Input],
+        catalog: Catalog,
+        *,
+        case: Case | None = None,
+        failed: bool = False,
+        also_used: Collection[str] = (),
+        doctor: tuple[str, ...] = (),
+        unread: Sequence[Unread] = (),
+    ) -> None:
+        rules = LogRules.of(catalog)
+        environment = LogEnvironment(rules.packages)
+        self._catalog = catalog
+        self._runs, self._readers, self._not_logs = _read_all(logs, rules, environment)
+        self._unread = [*self._not_logs, *unread]
+        self.parsed = [runs.log for runs in self._runs]
+        self.world_size = environment.world_size
+        """As the logs state it, or 0."""
+        self._diagnosis = diagnose(self.parsed, failed)
+        self._writer = FindingWriter(self._runs, self._diagnosis, rules.inconclusive, self.world_size)
+        is_utf16 = any(reader.file.encoding.startswith("utf_16") for reader in self._readers)
+        shown = environment.narrow(case, also_used) if case else environment.case(saved_as_utf16=is_utf16)
+        if doctor and shown.system in ("", platform.system()):  # The log may well be this machine's.
+            shown = replace(shown, doctor=doctor)
+        self.cases = [shown]
+        """What advice has to fit: one machine, with both of Windows' shells where the logs don't show which."""
+        if shown.system == "Windows" and not (case or is_utf16 or environment.shows_a_windows_prompt):
+            self.cases.append(replace(shown, shell=Shell("cmd")))
 
-    if shown.system == "Windows" and not (case or is_utf16 or environment.shows_a_windows_prompt):
-        return for_both_shells(report_for(shown), report_for(replace(shown, shell=Shell("cmd"))))
-    return report_for(shown)
+    def refuse_if_empty(self) -> None:
+        """Raise UsageError if there is nothing to explain."""
+        if not (self.parsed or self._diagnosis.failed):
+            raise UsageError(str(self._not_logs[0]) if len(self._not_logs) == 1 else "every log is empty or binary")
+
+    @property
+    def ending(self) -> str:
+        """How the job ended: "failed", "finished", or "none" if the logs just stop."""
+        has_finished = any(log.timeline.finished_after(0) or log.timeline.has_exited for log in self.parsed)
+        return "failed" if self._diagnosis.failed else "finished" if has_finished else "none"
+
+    @property
+    def shows_an_outcome(self) -> bool:
+        """Whether the job ended, or was at work when its logs stop."""
+        files = (reader.file for reader in self._readers)
+        return self.ending != "none" or any(map(_shows_a_job_at_work, self.parsed, files))
+
+    @property
+    def has_hang_traces(self) -> bool:
+        all_traces = (log.hang_traces for log in self.parsed)
+        return any(traces.watchdog or traces.has_timeout or traces.dumps or traces.arrived for traces in all_traces)
+
+    def part(self, case: Case) -> ReportPart:
+        """What the logs show, with advice for `case`."""
+        readers, runs, unread, diagnosis = self._readers, self._runs, self._unread, self._diagnosis
+        findings = _with_next_failures(list(self._writer.findings()), case, self._catalog)
+        cut_short = [reader.file.name for reader in readers if reader.file.is_cut_short]
+        gaps = [*describe(unread), *(f"the rest of {name}, which is cut short" for name in cut_short)]
+        checks = [*(CheckResult("log", "skipped", gap) for gap in gaps), *self._catalog.failures]
+        advised = tuple(best_remedies_first(advise_safely(finding, case, checks)) for finding in findings)
+        may_have_missed_a_log = bool(cut_short) or any(file.may_be_a_log for file in unread)
+        log_facts = {
+            "files": [_facts_of_file(reader, run) for reader, run in zip(readers, runs)],
+            "not_read": [{"name": file.path, "reason": file.reason} for file in unread[:MAX_UNREAD_LISTED]],
+            "ending": self.ending,
+            **self._writer.facts(),
+            **_facts_of(case),
+        }
+        return ReportPart(
+            advised,
+            tuple(checks),
+            complete=diagnosis.cause is not None or not (diagnosis.failed or may_have_missed_a_log),
+            headline=(*_what_was_read(readers, runs), *_names(case)),
+            untested=tuple(gaps),
+            facts={"log": log_facts, "job": to_json(case.job)},
+        )
 
 
 def _shows_a_job_at_work(log: ParsedLog, file: Input) -> bool:
@@ -102,44 +143,6 @@ def _read_all(
             runs.append(read)
             readers.append(reader)
     return runs, readers, not_logs
-
-
-def _report(
-    readers: Sequence[BlockReader],
-    runs: Sequence[Runs],
-    unread: Sequence[Unread],
-    diagnosis: Diagnosis,
-    writer: FindingWriter,
-    case: Case,
-    catalog: Catalog,
-) -> Report:
-    """The report on the logs, with advice for `case`."""
-    findings = _with_next_failures(list(writer.findings()), case, catalog)
-    cut_short = [reader.file.name for reader in readers if reader.file.is_cut_short]
-    gaps = [*describe(unread), *(f"the rest of {name}, which is cut short" for name in cut_short)]
-    checks = [*(CheckResult("log", "skipped", gap) for gap in gaps), *catalog.failures]
-    advised = tuple(best_remedies_first(advise_safely(finding, case, checks)) for finding in findings)
-    has_finished = any(run.log.timeline.finished_after(0) or run.log.timeline.has_exited for run in runs)
-    may_have_missed_a_log = bool(cut_short) or any(file.may_be_a_log for file in unread)
-    return build_report(
-        "explain",
-        advised,
-        checks,
-        complete=diagnosis.cause is not None or not (diagnosis.failed or may_have_missed_a_log),
-        order=list,
-        headline=(*_what_was_read(readers, runs), *_names(case)),
-        untested=tuple(gaps),
-        facts={
-            "log": {
-                "files": [_facts_of_file(reader, run) for reader, run in zip(readers, runs)],
-                "not_read": [{"name": file.path, "reason": file.reason} for file in unread[:MAX_UNREAD_LISTED]],
-                "ending": "failed" if diagnosis.failed else "finished" if has_finished else "none",
-                **writer.facts(),
-                **_facts_of(case),
-            },
-            "job": to_json(case.job),
-        },
-    )
 
 
 def _with_next_failures(findings: list[Finding], case: Case, catalog: Catalog) -> list[Finding]:

@@ -46,6 +46,8 @@ class FindingWriter:
             finding = problem.finding(severity, self._summary(), *self._evidence(events), **details)
             if self._lead and self._lead.signature and self._lead.signature.title:
                 finding = replace(finding, title=self._lead.signature.title)
+            quotes = (text for event in events for _, text in event.quotes)
+            finding = replace(finding, quoted_error=next(quotes, ""))
             yield finding.on(self._nodes()).blaming(self._blame.ranks).located(_location(self._user_frame))
         yield from (self._other(event, severity) for event, severity in others)
         reported = {error_of(event) for event in (self._lead, *(other for other, _ in others)) if event}

@@ -69,6 +69,8 @@ class JobActivity(Section, id="activity"):
     one_process: Optional[OneProcess] = None
     hook_is_on_pythonpath: bool = False
     """Whether the command's shell, if it has one, saw the hook there."""
+    is_wrapped: bool = field(default=False, metadata=UNSAVED)
+    """Whether the command is a wrapper, such as a shell script, and not Python or torchrun itself."""
     pythonpath_uses: Tuple[PythonpathUse, ...] = field(default=(), metadata=UNSAVED, repr=False)
     """Those found before the start kept the hook off PYTHONPATH."""
     scripts: Mapping[str, str] = field(default_factory=dict, metadata=UNSAVED, repr=False)

@@ -102,6 +102,10 @@ class Problem(Contribution):
     """Codes of the problems that this one brings about. Found together, they make one finding."""
     caveat: Caveat | None = None
     """For a problem whose warning matters to most jobs."""
+    corrupts_results: bool = False
+    """A job can succeed with it and have wrong results, so under `run` its error stays one after a success."""
+    is_a_lost_peer: bool = False
+    """Its messages say that another rank has died, so a wait that may be healthy is never taken for its cause."""
     is_hang: bool = False
     """In a running job, its error means that the job hangs. Only such an error lets `--on-hang kill` end the job."""
 
@@ -195,6 +199,8 @@ class Finding:
     """As its Problem has it. None in a saved report that doesn't say."""
     rule: Optional[str] = None
     """The name of the rule that decided, for a check that has a table of rules."""
+    quoted_error: str = field(default="", metadata=UNSAVED)
+    """The error in the job's output that shows it, if there is one."""
 
     def at(self, stage: str | None) -> Finding:
         """A copy that breaks this stage of a trial. With None, no trial can overrule it."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, BinaryIO, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO, Iterable, Iterator
 
-from ddpdoctor.logs.explain import explain_logs
+from ddpdoctor.diagnosis.parts import ReportPart
+from ddpdoctor.logs.explain import JobLogs
 from ddpdoctor.logs.inputs import Input, Kind
-from ddpdoctor.logs.parsed_log import ParsedLog
+from ddpdoctor.logs.windows_shells import for_both_shells
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case
 from ddpdoctor.model.report import Report
@@ -21,60 +23,84 @@ MAY_HOLD_A_REPORT = rb'"command": ?"attach"|"id": ?"ranks\.progress"'
 
 
 def explain_files(files: Iterable[tuple[str, BinaryIO]], catalog: Catalog, **settings: Any) -> Report:
-    """Give one diagnosis for all (name, stream) pairs. `settings` are those of `explain_logs`."""
-    others: list[HangFiles] = []
+    """Give one diagnosis for all (name, stream) pairs. `settings` are those of `JobLogs`."""
+    job_files = JobFiles(files, catalog, **settings)
+    reports = [job_files.part(case).report("explain") for case in job_files.logs.cases]
+    return for_both_shells(*reports) if len(reports) > 1 else reports[0]
 
-    def hang_files() -> HangFiles:
+
+class JobFiles:
+    """The logs and dumps of one job. Making one reads each file once."""
+
+    def __init__(self, files: Iterable[tuple[str, BinaryIO]], catalog: Catalog, **settings: Any) -> None:
+        self._catalog = catalog
+        self._has_dumps = False
+        self.logs = JobLogs(self._logs_among(files), catalog, **settings)
+        if not self._has_dumps:
+            self.logs.refuse_if_empty()
+
+    @functools.cached_property
+    def _dumps(self) -> HangFiles:
         from ddpdoctor.ranks.files.from_files import HangFiles
 
-        others[:] = others or [HangFiles()]
-        return others[0]
+        return HangFiles()
 
-    def has_dumps() -> bool:
-        return bool(others and others[0].names)
-
-    def logs() -> Iterator[Input]:
+    def _logs_among(self, files: Iterable[tuple[str, BinaryIO]]) -> Iterator[Input]:
         for name, stream in files:
             file = Input(name, stream)
             if file.kind in (Kind.PICKLE, Kind.DUMP):
-                hang_files().read(file)
+                self._dumps.read(file)
+                self._has_dumps = bool(self._dumps.names)
                 continue
             if file.kind is Kind.LOG and re.search(MAY_HOLD_A_REPORT, file.head):
-                hang_files().take_report_from(file)
+                self._dumps.take_report_from(file)
+                self._has_dumps = bool(self._dumps.names)
             yield file
 
-    def amend(report: Report, parsed: Sequence[ParsedLog], case: Case, stated_size: int) -> Report:
-        traces = [log.hang_traces for log in parsed]
-        if has_dumps() or any(each.watchdog or each.has_timeout or each.dumps or each.arrived for each in traces):
-            return _with_the_hang(report, parsed, stated_size, others[0] if has_dumps() else None, case, catalog)
-        return report
+    def part(self, case: Case) -> ReportPart:
+        """What the files show, with advice for `case`."""
+        output = self.logs.part(case)
+        hang = self._hang(output, case) if self._has_dumps or self.logs.has_hang_traces else None
+        if hang is None:
+            return replace(output, complete=output.complete and self.logs.shows_an_outcome)
 
-    return explain_logs(logs(), catalog, amend=amend, has_other_evidence=has_dumps, **settings)
+        from ddpdoctor.ranks.report import fold_hang_into
+
+        if self._has_dumps:
+            names = self._dumps.names
+            dumps = names[0] if len(names) == 1 else f"{len(names)} dumps and reports"
+            output += ReportPart(untested=tuple(self._dumps.passed_over))
+            output = replace(output, headline=(dumps, *(output if self.logs.parsed else hang).headline))
+        return fold_hang_into(output, hang)
+
+    def _hang(self, output: ReportPart, case: Case) -> ReportPart | None:
+        """What the dumps and the logs show of the ranks' states, if that adds anything to `output`."""
+        from ddpdoctor.ranks.files.from_stacks import stacks_in
+        from ddpdoctor.ranks.files.from_waits import arrivals_in, timeouts_in
+        from ddpdoctor.ranks.merge import merge_ranks
+        from ddpdoctor.ranks.report import judge_ranks
+
+        logs = self.logs.parsed
+        dumped = [*self._dumps.parts(), *stacks_in(logs)]
+        timeouts = timeouts_in(logs, self.logs.world_size, with_counts=not self._dumps.has_counts)
+        states = [*dumped, *timeouts] or (arrivals_in(logs) if self.logs.ending == "none" else [])
+        if not states:
+            return None
+        job = merge_ranks(states)
+        # torch's recorder dumps at a timeout. With no sign of one, a collective that has not finished may yet have.
+        job = replace(job, is_overdue=job.is_overdue or output.has_an_error)
+        hang = judge_ranks(job, case, Options(), self._catalog)
+        return _beyond_the_timeout(hang, output) if timeouts and not dumped else hang
 
 
-def _with_the_hang(
-    report: Report, logs: Sequence[ParsedLog], stated_size: int, others: HangFiles | None, case: Case, catalog: Catalog
-) -> Report:
-    from ddpdoctor.ranks.files.from_stacks import stacks_in
-    from ddpdoctor.ranks.files.from_waits import arrivals_in, timeouts_in
-    from ddpdoctor.ranks.merge import merge_ranks
-    from ddpdoctor.ranks.report import hang_report, with_ranks
+def _beyond_the_timeout(hang: ReportPart, output: ReportPart) -> ReportPart | None:
+    """Messages of timeouts alone count only where they name a rank, or say more about the same problem."""
+    from ddpdoctor.ranks.report import causes_among
 
-    dumped = [*(others.parts() if others else ()), *stacks_in(logs)]
-    timeouts = timeouts_in(logs, stated_size, with_counts=not (others and others.has_counts))
-    has_no_end = report.facts["log"]["ending"] == "none"
-    parts = [*dumped, *timeouts] or (arrivals_in(logs) if has_no_end else [])
-    if not parts:
-        return report
-    job = merge_ranks(parts)
-    # torch's recorder dumps at a timeout. With no sign of one, a collective that has not finished may yet have.
-    job = replace(job, is_overdue=job.is_overdue or report.verdict == "not-ready")
-    hang = hang_report(job, case, Options(), catalog)
-    if others:
-        names = others.names[0] if len(others.names) == 1 else f"{len(others.names)} dumps and reports"
-        report = replace(
-            report,
-            headline=(names, *(report.headline if logs else hang.headline)),
-            untested=(*report.untested, *others.passed_over),
-        )
-    return with_ranks(report, hang, needs_a_rank=bool(timeouts and not dumped))
+    failure = output.failure
+    if failure is None:
+        return None
+    causes = [
+        cause for cause in causes_among(hang.findings, failure) if cause.ranks or cause.problem is failure.problem
+    ]
+    return replace(hang, findings=tuple(causes)) if causes else None

@@ -1,18 +1,17 @@
-"""Has the checks judge where a job's ranks stand, and makes the report."""
+"""Has the checks judge the states of a job's ranks, and joins what they find to what the job's output shows."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Sequence
 
+from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.diagnosis.root_causes import explains
-from ddpdoctor.diagnosis.verdict import build_report, is_complete, rebuilt
 from ddpdoctor.examine.judge import judge
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case, Finding
 from ddpdoctor.model.ranks import RankStates
 from ddpdoctor.model.report import Report
-from ddpdoctor.model.serialize import to_json
 from ddpdoctor.model.words import count
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.ranks.records import NO_RECORDS, JudgedRecords
@@ -27,59 +26,41 @@ def hang_report(
     untested: Sequence[str] = (),
     recorded: JudgedRecords = NO_RECORDS,
 ) -> Report:
-    """The report on a job. `names` start its headline.
+    """The report on a job's ranks alone. `names` start its headline."""
+    named = ReportPart(headline=tuple(filter(None, names)))
+    ranks = judge_ranks(job, case, options, catalog, recorded)
+    return (named + ranks + ReportPart(untested=tuple(untested), facts=recorded.facts)).report("attach")
 
-    Without an error it is `incomplete` unless some rank was seen to make progress.
-    """
+
+def judge_ranks(
+    job: RankStates, case: Case, options: Options, catalog: Catalog, recorded: JudgedRecords = NO_RECORDS
+) -> ReportPart:
+    """What the ranks' states and records show. That is complete only if some rank was seen to make progress."""
     findings, results = judge("ranks", job, case, replace(options, only=(), skip=()), catalog)
+    checks = [*results, *recorded.results, *catalog.failures]
+    part = ReportPart.of_section(job) + ReportPart.of_checks([*findings, *recorded.findings], checks, options.ignore)
     seen = len(job.each())
     ranks = count(seen, "rank") if job.is_whole or not job.world_size else f"{seen} of {job.world_size} ranks"
-    return build_report(
-        "attach",
-        [*findings, *recorded.findings],
-        [*results, *recorded.results, *catalog.failures],
-        complete=job.shows_progress and bool(results),
-        ignore=options.ignore,
-        headline=tuple(filter(None, (*names, ranks, job.headline()))),
-        tables=tuple(job.tables()),
-        untested=(*job.untested(), *untested),
-        facts={job.section_id: to_json(job), **recorded.facts},
-    )
+    headline = tuple(filter(None, (ranks, job.headline())))
+    return replace(part, complete=job.shows_progress and bool(results), headline=headline)
 
 
-def with_ranks(failure: Report, hang: Report, needs_a_rank: bool = False) -> Report:
-    """Add to the report on a job's output where its ranks stood, and what that shows.
-
-    A hang counts if the output shows no failure, or only one that the hang brings about or says more about, which it
-    then replaces. With `needs_a_rank` the output has to show a failure, and another problem has to name a rank.
-    """
-    first, causes = _first_failure(failure), causes_in(hang, failure)
-    if needs_a_rank:
-        causes = [each for each in causes if first and (each.ranks or each.problem is first.problem)]
-    if needs_a_rank and not causes:
-        return failure
-    effects = [each for each in failure.findings if any(_replaces(cause, each) for cause in causes)]
-    if causes and first:
-        causes[0] = replace(causes[0], severity="error").adding(*(line for each in effects for line in each.evidence))
-    return rebuilt(
-        failure,
-        [*causes, *(each for each in failure.findings if each not in effects)],
-        [check for check in hang.checks if check not in failure.checks],
-        complete=is_complete(failure) and (first is not None or is_complete(hang)),
-        tables=(*failure.tables, *hang.tables),
-        untested=(*failure.untested, *hang.untested),
-        facts={**failure.facts, **hang.facts},
-    )
+def causes_among(findings: Sequence[Finding], failure: Finding | None) -> list[Finding]:
+    """The findings on a job's ranks that account for the failure in its output. Without a failure, all count."""
+    return [finding for finding in findings if failure is None or _replaces(finding, failure)]
 
 
-def causes_in(hang: Report, failure: Report) -> list[Finding]:
-    """The findings on a job's ranks that account for what its output shows."""
-    first = _first_failure(failure)
-    return [finding for finding in hang.findings if first is None or _replaces(finding, first)]
-
-
-def _first_failure(report: Report) -> Finding | None:
-    return report.findings[0] if report.verdict in ("not-ready", "incomplete") and report.findings else None
+def fold_hang_into(output: ReportPart, hang: ReportPart) -> ReportPart:
+    """Join what the ranks show to what the output shows. A cause among the ranks takes the place of its effects."""
+    failure = output.failure
+    causes = causes_among(hang.findings, failure)
+    effects = [finding for finding in output.findings if any(_replaces(cause, finding) for cause in causes)]
+    if causes and failure:
+        quotes = (line for effect in effects for line in effect.evidence)
+        causes[0] = replace(causes[0], severity="error", quoted_error=failure.quoted_error).adding(*quotes)
+    findings = (*causes, *(finding for finding in output.findings if finding not in effects))
+    complete = output.complete and (hang.complete or failure is not None)
+    return replace(output + hang, findings=findings, complete=complete, headline=output.headline)
 
 
 def _replaces(cause: Finding, effect: Finding) -> bool:

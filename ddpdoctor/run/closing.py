@@ -6,17 +6,17 @@ import contextlib
 import platform
 import sys
 from dataclasses import replace
-from typing import Iterable, Sequence
+from typing import BinaryIO, Iterable, Sequence
 
-from ddpdoctor.diagnosis.verdict import build_report, is_complete, judged_again, rebuilt
+from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.model.activity import JobActivity
 from ddpdoctor.model.facts import Facts, Section
 from ddpdoctor.model.job import Interpreter, Job
 from ddpdoctor.model.options import Options
-from ddpdoctor.model.problem import Case, Finding
-from ddpdoctor.model.remedy import Remedy, Step
-from ddpdoctor.model.report import CheckResult, Report
-from ddpdoctor.model.serialize import ShapeError, from_json, to_json
+from ddpdoctor.model.problem import Case, Finding, Problem
+from ddpdoctor.model.remedy import Step
+from ddpdoctor.model.report import Report
+from ddpdoctor.model.serialize import ShapeError, from_json
 from ddpdoctor.model.shell import Shell
 from ddpdoctor.output.terminal import Page
 from ddpdoctor.plugins.catalog import Catalog
@@ -24,9 +24,6 @@ from ddpdoctor.plugins.declare import Probe
 from ddpdoctor.process.own_command import own_command
 from ddpdoctor.run.decision import Decision
 from ddpdoctor.run.permanent import shown
-
-SILENT_FAULTS = ("wrong-sum", "gpu-hardware-fault", "bad-gpu", "bad-gpu-link", "bad-node")
-"""A job can end well with these, and have wrong results."""
 
 
 def case_of(decision: Decision | None, job: Job, options: Options, catalog: Catalog) -> Case:
@@ -43,63 +40,45 @@ def case_of(decision: Decision | None, job: Job, options: Options, catalog: Cata
     return Case(shell, *known, job=decision.job, facts=Facts.of(*sections), live=True, doctor=own_command())
 
 
-def with_activity(
-    report: Report | None,
-    activity: JobActivity,
-    findings: Sequence[Finding],
-    results: Sequence[CheckResult],
-    options: Options,
-) -> Report:
-    """The report with what was seen of the running job added. Without a report, nothing was examined."""
-    report = report or build_report("check", (), complete=False, untested=("anything, since no torch job started",))
-    ignore = options.ignore if report.tool.command == "check" else set(options.ignore) - _codes(report.findings)
-    facts = {**report.facts, activity.section_id: to_json(activity)}
-    return rebuilt(
-        report, [*report.findings, *findings], results, complete=is_complete(report), ignore=ignore, facts=facts
-    )
-
-
-def after_a_success(report: Report) -> Report:
-    """Make warnings of the errors that were found at the job's start, since an error says that the job will fail."""
-    findings = [
+def examination_part(decision: Decision | None, has_succeeded: bool, catalog: Catalog) -> ReportPart:
+    """What was found at the job's start. An error says that the job will fail, so a success makes it a warning."""
+    if decision is None:
+        return ReportPart(complete=False, untested=("anything, since no torch job started",))
+    part = ReportPart.of_report(decision.report)
+    if not has_succeeded:
+        return part
+    lasting = {problem.code for problem in catalog.of(Problem) if problem.corrupts_results}
+    findings = (
         replace(finding, severity="warning", summary=f"{finding.summary} The job succeeded all the same.")
-        if finding.severity == "error" and finding.code not in SILENT_FAULTS
+        if finding.severity == "error" and finding.code not in lasting
         else finding
-        for finding in report.findings
-    ]
-    return judged_again(report, findings, complete=True)
+        for finding in part.findings
+    )
+    return replace(part, findings=tuple(findings))
 
 
-def without_patch_remedies(report: Report) -> Report:
-    """Drop the remedies that are a patch of `--fix`, since the job has just failed with or without it."""
-    findings = [
-        replace(finding, remedies=tuple(each for each in finding.remedies if not (each.change and each.change.patches)))
-        for finding in report.findings
-    ]
-    return replace(report, findings=tuple(findings))
+def failure_part(
+    output: BinaryIO, decision: Decision | None, case: Case, activity: JobActivity, catalog: Catalog
+) -> ReportPart:
+    """Why the job failed, from its output. Without an examination, the output has to say what the machine has."""
+    from ddpdoctor.ranks.explain import JobFiles
+
+    used = activity.group_made_through
+    files = JobFiles([("output", output)], catalog, case=case if decision else None, failed=True, also_used=used)
+    shown = files.logs.cases[0]
+    part = files.part(replace(shown, shell=case.shell, facts=shown.facts.replacing(activity)))
+    foretold = decision.report.findings if decision and not decision.change else ()
+    return replace(part, findings=tuple(_with_tried_remedies(finding, foretold) for finding in part.findings))
 
 
-def with_proved_remedies(failure: Report, examined: Report) -> Report:
-    """Where a job has failed as its examination foretold, give the remedies that were proved then."""
-    proved = {
-        finding.code: finding.remedies
-        for finding in examined.findings
-        if any(remedy.proof == "passed" for remedy in finding.remedies)
-    }
-    findings = (replace(finding, remedies=proved.get(finding.code, finding.remedies)) for finding in failure.findings)
-    return replace(failure, findings=tuple(findings))
-
-
-def with_the_hook_suspected(report: Report, is_likely: bool) -> Report:
-    """Add to the advice for a missing module that the hook may have kept a script's default off PYTHONPATH."""
-    remedy = Remedy("if a script gives PYTHONPATH a default, the doctor's hook was in its way: give `run` --no-hook.")
-    findings = [
-        replace(finding, remedies=(remedy,) if is_likely else (*finding.remedies, remedy))
-        if finding.code == "missing-module"
-        else finding
-        for finding in report.findings
-    ]
-    return replace(report, findings=tuple(findings))
+def _with_tried_remedies(finding: Finding, foretold: Sequence[Finding]) -> Finding:
+    """Give a failure the remedies that its examination proved, but no patch: the job has failed with or without it."""
+    remedies = finding.remedies
+    for earlier in foretold:
+        if earlier.code == finding.code and any(remedy.proof == "passed" for remedy in earlier.remedies):
+            remedies = earlier.remedies
+    kept = (remedy for remedy in remedies if not (remedy.change and remedy.change.patches))
+    return replace(finding, remedies=tuple(kept))
 
 
 def write_permanent(steps: Iterable[Step]) -> None:
@@ -122,10 +101,5 @@ def cause_line(report: Report, exit_code: int) -> str:
         return f"ddpdoctor: the job exited with {exit_code}."
     cause = report.findings[0]
     where = f" at {shown(cause.location.path)}:{cause.location.line}" if cause.location else ""
-    quoted = [line for line in cause.evidence if line.startswith("line ") and ': File "' not in line]
-    error = quoted[0].partition(": ")[2] if quoted else cause.summary
+    error = cause.quoted_error or cause.summary
     return f"ddpdoctor: the job exited with {exit_code}. {cause.title} ({cause.code}){where}: {error}"
-
-
-def _codes(findings: Iterable[Finding]) -> set[str]:
-    return {finding.code for finding in findings}

@@ -47,6 +47,10 @@ class Ending:
     lost_its_reader: bool
     """Whether it ended of a broken pipe, as after `| head`."""
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.exit_code) and not self.lost_its_reader
+
 
 def execute(
     words: Sequence[str], env: Mapping[str, str], workspace: Workspace, on_start: Callable[[int], None], output: int = 1

@@ -8,7 +8,7 @@ import threading
 from dataclasses import replace
 from typing import Callable, Sequence
 
-from ddpdoctor.diagnosis.verdict import is_complete, rebuilt
+from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case
@@ -18,7 +18,7 @@ from ddpdoctor.model.signature import Tier
 from ddpdoctor.output.delivery import Destination
 from ddpdoctor.output.terminal import write_findings, write_report
 from ddpdoctor.plugins.catalog import Catalog
-from ddpdoctor.ranks.report import causes_in, hang_report, with_ranks
+from ddpdoctor.ranks.report import causes_among, fold_hang_into, hang_report, judge_ranks
 from ddpdoctor.run.decision import RunFlags, say
 from ddpdoctor.run.end_job import end_job
 from ddpdoctor.run.hang_watch import HangWatcher, Standstill
@@ -60,33 +60,31 @@ class HangHandler:
             pass
 
     def after_cancelling(self) -> Report | None:
-        """The report on where the ranks stood when the job was told to stop, if any were seen."""
+        """The report on where the ranks were when the job was told to stop, if any were seen."""
         states = self.watcher.last_seen.now()
-        report = self._judge(states) if states else None
-        if states and report and states.still_seconds < min(MIN_STILL_SECONDS, self._flags.hang_timeout):
-            return rebuilt(report, (), (), complete=states.shows_progress)
-        return report
-
-    def added_to(self, report: Report, has_failed: bool) -> Report:
-        """The last report, with the hang that made the job fail, or else with the waits that it got over."""
-        if has_failed:
-            hang = self._hang_that_caused(report)
-            return with_ranks(report, hang) if hang else report
-        self._on_moving_again()
-        passed = [replace(each.findings[0], severity="warning") for each in self._reports.values()]
-        return rebuilt(report, [*report.findings, *passed], (), complete=is_complete(report))
-
-    def _hang_that_caused(self, failure: Report) -> Report | None:
-        """The report on the job's last standstill, if that explains its failure. Else the ranks have moved on since."""
-        states = self.watcher.last_seen.before_a_timeout()
-        if states is None or not states.watched_seconds:
+        if states is None:
             return None
+        part = judge_ranks(states, self._case(), self._options, self._catalog)
+        may_be_a_long_step = states.still_seconds < min(MIN_STILL_SECONDS, self._flags.hang_timeout)
+        return (replace(part, findings=()) if may_be_a_long_step else part).report("attach")
+
+    def waits_that_ended(self) -> ReportPart:
+        """A warning for each kind of wait that was reported, and that the job got over."""
+        self._on_moving_again()
+        return ReportPart(tuple(replace(report.findings[0], severity="warning") for report in self._reports.values()))
+
+    def behind(self, output: ReportPart) -> ReportPart:
+        """The failure in the job's output, with the job's last standstill if that explains it."""
+        states, failure = self.watcher.last_seen.before_a_timeout(), output.failure
+        if states is None or not states.watched_seconds or failure is None:
+            return output
         # A lost connection or a bare exit code says that a rank died, and a pause before that need not be why.
-        has_timed_out = states.is_overdue or any(finding.tier < Tier.ECHO for finding in failure.findings[:1])
-        hang = self._judge(states)
-        if hang.verdict != "not-ready" and any(finding.code == "peer-died" for finding in failure.findings[:1]):
-            return None  # However long it has lasted, a wait that may be healthy ends no other rank.
-        return hang if has_timed_out and causes_in(hang, failure) else None
+        if failure.tier >= Tier.ECHO and not states.is_overdue:
+            return output
+        hang = judge_ranks(states, self._case(), self._options, self._catalog)
+        if failure.problem and failure.problem.is_a_lost_peer and not hang.has_an_error:
+            return output  # However long it has lasted, a wait that may be healthy ends no other rank.
+        return fold_hang_into(output, hang) if causes_among(hang.findings, failure) else output
 
     def _judge(self, states: RankStates, names: Sequence[str] = (), untested: Sequence[str] = ()) -> Report:
         return hang_report(states, self._case(), self._options, self._catalog, names, untested)

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from typing import Iterator, Sequence
 
+from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.examine.judge import judge
 from ddpdoctor.launchers.command import Command
 from ddpdoctor.model.activity import JobActivity
@@ -24,7 +25,7 @@ from ddpdoctor.output.terminal import Page, write_finding, write_report
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch, hook_variables
 from ddpdoctor.process.workspace import NoTemporaryFolder, Workspace, changed
-from ddpdoctor.ranks.records import JudgedRecords, recorder_list
+from ddpdoctor.ranks.records import recorder_list
 from ddpdoctor.run import closing
 from ddpdoctor.run.decision import Decision, Examiner, RunFlags, announce, say
 from ddpdoctor.run.execute import Ending, execute
@@ -54,14 +55,19 @@ class JobRunner:
         """The codes of the `run` scope's findings that have been printed."""
         self._progress = Progress(None)
         self._ranks: RankWatcher | None = None
+        self._watcher: JobWatcher | None = None
         self._hangs: HangHandler | None = None
         self._records: RecordWatcher | None = None
+
+    @property
+    def _latest(self) -> Decision | None:
+        return self._decisions[-1] if self._decisions else None
 
     def examine_first(self) -> Decision | None:
         """Examine the job that the command describes, before it starts. After a fault in the doctor it gives None."""
         with contextlib.nullcontext() if self._flags.dry_run else self._surviving_faults():
             self._examine()
-        return self._decisions[0] if self._decisions else None
+        return self._latest
 
     @contextlib.contextmanager
     def _surviving_faults(self) -> Iterator[None]:
@@ -100,30 +106,46 @@ class JobRunner:
 
     def launch(self, with_hook: bool) -> int:
         """Run the job with what has been decided so far, and return its exit code, whatever becomes of the doctor."""
-        first = self._decisions[0] if self._decisions else None
+        first = self._latest
         change = first.change if first else Change()
         env = changed(self._variables, change.env)
         words = self._command.with_flags(change.launcher_args, self._case().release("torch"))
-        activity = JobActivity(fix=self._flags.fix, examined=first is not None)
-        if self._command.ignores_pythonpath:
-            activity = replace(activity, unhooked=(self._command.python_and_options,))
-        watcher = None
         with Workspace(with_folder=False) as workspace, contextlib.ExitStack() as watching:
             # `python -c` is a helper, and is left alone unless it needs a patch.
             if with_hook and (change.patches or not self._command.runs_inline_code):
                 with self._surviving_faults():
-                    folder = workspace.new_folder("-job")
-                    uses = uses_of_pythonpath(scripts_named_by(words, env), env)
-                    hook = self._hook_variables(change, folder, env)
-                    env.update(sparing_pythonpath(hook, uses, env) if uses else hook)
-                    activity = replace(activity, hook_is_on_pythonpath=not uses, pythonpath_uses=uses)
-                    listeners = (self._on_decision, self._on_progress, self._tell_new)
-                    watcher = watching.enter_context(JobWatcher(folder, words, activity, *listeners))
-                    watching.enter_context(self._watch_the_ranks(folder))
+                    self._watch(words, env, change, workspace.new_folder("-job"), watching)
             if self._lacks:
                 say(f"ddpdoctor: the job runs without the doctor's help: {self._lacks}")
             ending = execute(words, env, workspace, self._on_start, output=2 if self._output.takes_stdout else 1)
         self._progress.stop()
+        return self._finish(ending, speaks_for_node=first is None or first.role is not None)
+
+    def _watch(
+        self, words: list[str], env: dict[str, str], change: Change, folder: str, watching: contextlib.ExitStack
+    ) -> None:
+        """Add the hook's variables to `env`, and follow the job until `watching` is closed."""
+        uses = uses_of_pythonpath(scripts_named_by(words, env), env)
+        hook = self._hook_variables(change, folder, env)
+        env.update(sparing_pythonpath(hook, uses, env) if uses else hook)
+        activity = JobActivity(
+            fix=self._flags.fix,
+            examined=bool(self._decisions),
+            unhooked=(self._command.python_and_options,) if self._command.ignores_pythonpath else (),
+            is_wrapped=not self._command.is_readable,
+            hook_is_on_pythonpath=not uses,
+            pythonpath_uses=uses,
+        )
+        listeners = (self._on_decision, self._on_progress, self._tell_new)
+        self._watcher = JobWatcher(folder, words, activity, *listeners)
+        watching.enter_context(self._watcher)
+        ranks = self._ranks = RankWatcher(folder, self._flags.hang_timeout, self._catalog)
+        self._hangs = HangHandler(ranks, self._flags, self._options, self._catalog, self._output, self._case)
+        self._records = RecordWatcher(ranks, self._options, self._catalog, self._case, self._tell_once)
+        watching.enter_context(ranks)
+
+    def _finish(self, ending: Ending, speaks_for_node: bool) -> int:
+        """Have the last word, and return the exit code."""
         if self._hangs:
             self._hangs.wait_for_the_kill()
         killed_for = self._hangs and self._hangs.killed_for
@@ -133,19 +155,13 @@ class JobRunner:
                 say(closing.cause_line(killed_for, KILLED_EXIT))
             elif ending.was_told_to_stop:
                 self._say_where_the_ranks_stood()
-            elif first is None or first.role is not None:
-                self._close(ending, watcher)
+            elif speaks_for_node:
+                self._close(ending)
         except Exception as error:  # The job has run, and its exit code is what counts.
             say(f"ddpdoctor: the report on the job failed: {type(error).__name__}: {error}")
         for loss in ending.losses:
             say(f"ddpdoctor: some of the job's output was lost: {loss}")
         return KILLED_EXIT if killed_for else ending.exit_code or int(bool(ending.losses))
-
-    def _watch_the_ranks(self, folder: str) -> RankWatcher:
-        ranks = self._ranks = RankWatcher(folder, self._flags.hang_timeout, self._catalog)
-        self._hangs = HangHandler(ranks, self._flags, self._options, self._catalog, self._output, self._case)
-        self._records = RecordWatcher(ranks, self._options, self._catalog, self._case, self._tell_once)
-        return ranks
 
     def _hook_variables(self, change: Change, folder: str, env: dict[str, str]) -> dict[str, str]:
         patches = [patch for patch in self._catalog.of(Patch) if patch.name in change.patches]
@@ -174,8 +190,7 @@ class JobRunner:
         return self._job.launcher if self._command.runs_on_each_node else None
 
     def _case(self) -> Case:
-        latest = self._decisions[-1] if self._decisions else None
-        return closing.case_of(latest, self._job, self._options, self._catalog)
+        return closing.case_of(self._latest, self._job, self._options, self._catalog)
 
     def _on_progress(self, activity: str) -> None:
         if not self._progress.is_running:
@@ -190,11 +205,13 @@ class JobRunner:
         decision = replace(decision, said=tuple(line for line in decision.said if line not in said_before))
         announce(decision, self._flags, lambda: write_report(decision.report, sys.stderr, self._output.verbose))
 
-    def _judge(self, activity: JobActivity) -> tuple[list[Finding], list[CheckResult]]:
-        return judge("run", activity, self._case(), self._options, self._catalog)
+    def _judge(self, activity: JobActivity) -> ReportPart:
+        """What the checks of the `run` scope find. Without the hook, they have nothing to go by."""
+        judged = judge("run", activity, self._case(), self._options, self._catalog) if self._watcher else ([], [])
+        return ReportPart.of_section(activity) + ReportPart.of_checks(*judged, self._options.ignore)
 
     def _tell_new(self, activity: JobActivity) -> None:
-        self._tell_once(self._judge(activity)[0])
+        self._tell_once(self._judge(activity).findings)
 
     def _tell_once(self, findings: Sequence[Finding]) -> None:
         """Print, once, each finding about the running job."""
@@ -205,55 +222,56 @@ class JobRunner:
                 write_finding(page, finding, self._output.verbose)
                 page.flush()
 
-    def _close(self, ending: Ending, watcher: JobWatcher | None) -> None:
+    def _close(self, ending: Ending) -> None:
         """Say what happened: how to keep what --fix changed, and last of all why the job failed."""
-        activity = replace(watcher.activity if watcher else JobActivity(), exit_code=ending.exit_code)
-        findings, results = self._judge(activity) if watcher else ([], [])
-        recorded = self._records.judged if self._records else JudgedRecords()
-        findings, results = [*findings, *recorded.findings], [*results, *recorded.results]
+        activity = replace(self._watcher.activity if self._watcher else JobActivity(), exit_code=ending.exit_code)
+        watched = sum(self._watched_parts(activity), ReportPart())
+        latest = self._latest
+        output = self._output.for_node(latest.role if latest and latest.role else Role.LEADER, self._job)
+        if not ending.exit_code:
+            closing.write_permanent(self._permanent_steps(activity))
+        if ending.has_failed and not (latest and latest.stopped):
+            report = (self._failure(ending, activity) + watched).report("explain")
+            output.deliver(report, sys.stderr)
+        else:
+            found = self._examination(ending) + watched + self._waits()
+            report = found.report("check", latest.report if latest else None)
+            self._tell_new(activity)
+            output.deliver(report, None)
+        if ending.has_failed:
+            say(closing.cause_line(report, ending.exit_code))
+        elif not (latest or watched.findings or self._faults or self._lacks or ending.exit_code):
+            say("ddpdoctor: no launcher or process group started while the command ran, so nothing was examined.")
+
+    def _watched_parts(self, activity: JobActivity) -> Iterator[ReportPart]:
+        """Yield the part of each source that goes into the last report, however the job has ended."""
+        yield self._judge(activity)
+        if self._records:
+            yield ReportPart.of_checks(
+                self._records.judged.findings, self._records.judged.results, self._options.ignore
+            )
         for fault in (
             *self._faults,
-            *(watcher.faults if watcher else ()),
+            *(self._watcher.faults if self._watcher else ()),
             *(self._ranks.faults if self._ranks else ()),
         ):
             say(f"ddpdoctor: a fault in the doctor or its hook, which the job went on without: {fault}")
-            results.append(CheckResult("hook", "crashed", fault))
-        if not ending.exit_code:
-            closing.write_permanent(self._permanent_steps(activity))
-        latest = self._decisions[-1] if self._decisions else None
-        report = latest.report if latest else None
+            yield ReportPart(checks=(CheckResult("hook", "crashed", fault),))
+
+    def _failure(self, ending: Ending, activity: JobActivity) -> ReportPart:
+        output = closing.failure_part(ending.transcript.open(), self._latest, self._case(), activity, self._catalog)
+        return self._hangs.behind(output) if self._hangs else output
+
+    def _examination(self, ending: Ending) -> ReportPart:
         # A wrapper can exit with 0 after its job has failed, as with `torchrun train.py | tee log`.
-        if report and not ending.exit_code and (self._command.is_readable or (watcher and watcher.has_joined)):
-            report = closing.after_a_success(report)
-        has_failed = bool(ending.exit_code) and not ending.lost_its_reader
-        is_explained = has_failed and not (latest and latest.stopped)
-        if is_explained:
-            report = self._explain(ending, latest, activity)
-        report = closing.with_activity(report, activity, findings, results, self._options)
-        report = self._hangs.added_to(report, is_explained) if self._hangs else report
-        if watcher and not is_explained:
-            self._tell_new(activity)
-        role = (latest.role if latest else None) or Role.LEADER
-        self._output.for_node(role, self._job).deliver(report, sys.stderr if is_explained else None)
-        if has_failed:
-            say(closing.cause_line(report, ending.exit_code))
-        elif latest is None and not (findings or self._faults or self._lacks or ending.exit_code):
-            say("ddpdoctor: no launcher or process group started while the command ran, so nothing was examined.")
+        exit_code_counts = self._command.is_readable or bool(self._watcher and self._watcher.has_joined)
+        return closing.examination_part(self._latest, exit_code_counts and not ending.exit_code, self._catalog)
+
+    def _waits(self) -> ReportPart:
+        return self._hangs.waits_that_ended() if self._hangs else ReportPart()
 
     def _permanent_steps(self, activity: JobActivity) -> Iterator[Step]:
         for decision in self._decisions:
             case = closing.case_of(decision, self._job, self._options, self._catalog)
             yield from steps_for_settings(decision, case, activity)
         yield from steps_for_patches(self._decisions, self._case(), activity, self._catalog)
-
-    def _explain(self, ending: Ending, latest: Decision | None, activity: JobActivity) -> Report:
-        from ddpdoctor.ranks.explain import explain_files
-
-        case = self._case() if latest else None
-        logs = [("output", ending.transcript.open())]
-        report = explain_files(logs, self._catalog, case=case, failed=True, also_used=activity.group_made_through)
-        if latest and not latest.change:
-            report = closing.with_proved_remedies(report, latest.report)
-        if activity.hook_is_on_pythonpath and not self._command.is_readable:
-            report = closing.with_the_hook_suspected(report, is_likely=bool(activity.pythonpath_uses))
-        return closing.without_patch_remedies(report)

@@ -9,7 +9,10 @@ import pytest
 
 from ddpdoctor import free_port
 from ddpdoctor.diagnosis.verdict import build_report
-from ddpdoctor.run.closing import after_a_success
+from ddpdoctor.model.job import Job
+from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.run.closing import examination_part
+from ddpdoctor.run.decision import Decision
 from ddpdoctor_checks.collectives.all_reduce import WRONG_SUM
 from tests.lab.doctor import DOCTOR, doctor, run
 from tests.lab.jobs import TORCHRUN
@@ -78,7 +81,8 @@ def test_behind_a_wrapper_that_always_exits_with_0_the_process_group_decides(tmp
 
 def test_a_wrong_sum_stays_an_error_after_a_job_that_succeeded():
     report = build_report("check", [WRONG_SUM.error("Rank 1 got another sum.")], complete=True)
-    assert after_a_success(report).verdict == "not-ready"
+    part = examination_part(Decision("before", Job(), report), has_succeeded=True, catalog=Catalog.installed())
+    assert part.report("check").verdict == "not-ready"
 
 
 @lab

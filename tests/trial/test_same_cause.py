@@ -6,7 +6,7 @@ import random
 import pytest
 
 from ddpdoctor import Facts, Problem, Rank, Tier, Trial
-from ddpdoctor.logs.explain import explain_logs
+from ddpdoctor.logs.explain import JobLogs
 from ddpdoctor.logs.inputs import Input
 from ddpdoctor.logs.recognise import Recogniser
 from ddpdoctor.model.problem import Contribution
@@ -37,7 +37,8 @@ class Shuffled(Catalog):
 
 
 def named_by_explain(error, catalog):
-    return explain_logs([Input("log", io.BytesIO(error.encode()))], catalog, failed=True).findings[0]
+    logs = JobLogs([Input("log", io.BytesIO(error.encode()))], catalog, failed=True)
+    return logs.part(logs.cases[0]).findings[0]
 
 
 @pytest.mark.parametrize("seed", range(3))
