@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import shutil
 import threading
 import time
 from typing import IO
@@ -20,11 +18,10 @@ class Progress:
 
     def __init__(self, stream: IO[str] | None, redraws: bool = True) -> None:
         """Without a stream it shows nothing. Unless it `redraws`, it treats a terminal as a log."""
-        self._stream = stream
         self._doing = ("", time.monotonic())
         self._stop = threading.Event()
         on_terminal = redraws and stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
-        self._thread = threading.Thread(target=self._animate if on_terminal else self._log, daemon=True)
+        self._thread = threading.Thread(target=self._animate if on_terminal else self._log, args=[stream], daemon=True)
 
     def __call__(self, activity: str) -> None:
         if activity != self._doing[0]:
@@ -50,28 +47,36 @@ class Progress:
         if self.is_running:
             self._thread.join()
 
-    def _animate(self) -> None:
-        drawn = 0
-        for spinner in itertools.cycle("|/-\\"):
-            if self._stop.wait(FRAME_SECONDS):
-                break
-            activity, since = self._doing
-            seconds = time.monotonic() - since
-            line = f"{spinner} {printable(activity)}" + (f" ({seconds:.0f} s)" if seconds > 2 else "")
-            line = line[: shutil.get_terminal_size().columns - 1]
-            self._write(f"\r{line.ljust(drawn)}")
-            drawn = len(line)
-        self._write(f"\r{' ' * drawn}\r" if drawn else "")
+    def _animate(self, stream: IO[str]) -> None:
+        if self._stop.wait(FRAME_SECONDS):  # Work that is quick shows nothing, and no work waits for the imports.
+            return
+        from rich.live import Live
+        from rich.spinner import Spinner
+        from rich.text import Text
 
-    def _log(self) -> None:
+        from ddpdoctor.output.console import PlainConsole
+
+        console, spinner = PlainConsole(stream), Spinner("line")
+        with Live(
+            spinner, console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+        ) as live:
+            console.show_cursor(True)  # Live hides it, and a process that is killed or suspended would leave it so.
+            while not self._stop.is_set():
+                activity, since = self._doing
+                seconds = time.monotonic() - since
+                spinner.text = Text(_in_ascii(activity) + (f" ({seconds:.0f} s)" if seconds > 2 else ""))
+                live.refresh()
+                self._stop.wait(FRAME_SECONDS)
+
+    def _log(self, stream: IO[str] | None) -> None:
         logged = ""
         while not self._stop.wait(1):
             activity, since = self._doing
-            if activity != logged and time.monotonic() - since > SLOW_SECONDS:
+            if stream is not None and activity != logged and time.monotonic() - since > SLOW_SECONDS:
                 logged = activity
-                self._write(f"ddpdoctor: {printable(activity)}\n")
+                stream.write(f"ddpdoctor: {_in_ascii(activity)}\n")
+                stream.flush()
 
-    def _write(self, text: str) -> None:
-        if self._stream is not None:
-            self._stream.write(text.encode("ascii", "replace").decode())
-            self._stream.flush()
+
+def _in_ascii(activity: str) -> str:
+    return printable(activity).encode("ascii", "replace").decode()

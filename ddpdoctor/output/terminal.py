@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
-import textwrap
 from typing import IO, Iterable, Sequence
 
 from ddpdoctor.model.facts import Table
@@ -55,11 +55,12 @@ class Page:
 
     def prose(self, text: str, *lead: tuple[str, str], indent: int = 0, style: str = "") -> None:
         """Add wrapped text after the `lead` parts. Later lines start under the first one's text."""
+        from ddpdoctor.output.console import wrapped
+
         hanging = indent + sum(len(part) for part, _ in lead)
         start: Sequence[tuple[str, str]] = ((" " * indent, ""), *lead)
         for paragraph in printable_lines(text) if text or lead else ():
-            room = max(20, self.width - hanging)
-            for line in textwrap.wrap(paragraph, room, break_long_words=False, break_on_hyphens=False) or [""]:
+            for line in wrapped(self._encodable(paragraph), max(20, self.width - hanging)):
                 self.line(*start, (line, style))
                 start = ((" " * hanging, ""),)
 
@@ -68,16 +69,22 @@ class Page:
         for line in hide_secrets(list(lines)):
             self.line((" " * indent, ""), (line, style))
 
+    def table(self, table: Table) -> None:
+        """Add a table under its title."""
+        from ddpdoctor.output.console import aligned
+
+        rows = [hide_secrets(list(row)) for row in (table.columns, *table.rows)]
+        lines = list(aligned([[self._encodable(printable(cell)) for cell in row] for row in rows]))
+        self.prose(table.title, indent=2, style="bold")
+        self.verbatim(lines[:1], 4, "dim")
+        self.verbatim(lines[1:], 4)
+
     def flush(self) -> None:
-        """Write the lines that have been added."""
-        try:
-            from rich.console import Console
-            from rich.text import Text
-        except ImportError:  # Before Python 3.11 it is not installed with the doctor.
-            print("\n".join("".join(text for text, _ in line) for line in self._lines), file=self._stream, flush=True)
-        else:
-            console = Console(file=self._stream, highlight=False, emoji=False, markup=False)
-            console.print(Text("\n").join(Text.assemble(*line) for line in self._lines), soft_wrap=True)
+        """Write the lines that have been added. A stream that is closed, or has no reader, gets none."""
+        from ddpdoctor.output.console import write_lines
+
+        with contextlib.suppress(OSError, ValueError):
+            write_lines(self._lines, self._stream)
         self._lines = []
 
     def _encodable(self, text: str) -> str:
@@ -97,7 +104,8 @@ def write_report(report: Report, stream: IO[str], verbose: bool = False) -> None
         page.prose(headline)
     _subjects(page, report, verbose)
     for table in report.tables:
-        _table(page, table)
+        page.line()
+        page.table(table)
     for finding in report.findings:
         write_finding(page, finding, verbose)
     for trial in report.trials if verbose else ():
@@ -134,16 +142,6 @@ def _subjects(page: Page, report: Report, verbose: bool) -> None:
         for status, title, detail in rows:
             shown = f"crashed: {detail}" if status == "crashed" and detail else detail
             page.prose(shown, page.mark(status), (title.ljust(width if shown else 0), "bold"), indent=2)
-
-
-def _table(page: Page, table: Table) -> None:
-    rows = [[printable(cell) for cell in hide_secrets(list(row))] for row in (table.columns, *table.rows)]
-    widths = [max(len(row[index]) for row in rows if index < len(row)) for index in range(len(table.columns))]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
-    page.line()
-    page.prose(table.title, indent=2, style="bold")
-    page.verbatim(lines[:1], 4, "dim")
-    page.verbatim(lines[1:], 4)
 
 
 def write_finding(page: Page, finding: Finding, verbose: bool) -> None:

@@ -197,7 +197,7 @@ def on_a_terminal(*arguments, **variables):
 
 
 def test_a_terminal_gets_progress_and_colour_unless_it_says_no():
-    assert re.search(r"\r. Importing torch.*\x1b\[32m", on_a_terminal("--passive"), re.DOTALL)
+    assert re.search(r"\x1b\[2K. Importing torch.*\x1b\[32m", on_a_terminal("--passive"), re.DOTALL)
     assert not re.search(r"\x1b\[[0-9;]*3\dm", on_a_terminal("--only=limits.shm", "--skip=placement", NO_COLOR=1))
 
 

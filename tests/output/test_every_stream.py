@@ -116,11 +116,24 @@ def test_internal_errors_and_stray_messages(plant):
     assert plant.leaks(streams(done)) == []
 
 
-def test_a_progress_line(plant, monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
 
+
+def test_a_progress_line_takes_neither_the_cursor_nor_the_streams(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    before = sys.stdout, sys.stderr
+    with Progress(terminal := Terminal()) as progress:
+        progress("Trying [bold]")
+        while "Trying" not in terminal.getvalue():
+            time.sleep(0.05)
+        assert "Trying [bold]" in terminal.getvalue()
+        assert terminal.getvalue().rfind("\x1b[?25h") >= terminal.getvalue().rfind("\x1b[?25l")
+        assert (sys.stdout, sys.stderr) == before
+
+
+def test_a_progress_line(plant, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     with Progress(terminal := Terminal()) as progress:
         progress(f"Trying {plant.url(1)}")

@@ -1,6 +1,7 @@
 import io
 import os
 import re
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,11 +10,13 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from ddpdoctor import Change, Finding, Remedy, Report, Step, UsageError
+from ddpdoctor.model.facts import Table
 from ddpdoctor.model.remedy import Caveat
 from ddpdoctor.model.report import Configuration, Subject, Tool
 from ddpdoctor.output.files import refuse_unwritable, write_atomically
 from ddpdoctor.output.markdown import to_markdown
 from ddpdoctor.output.terminal import write_report
+from tests.lab.doctor import run
 
 COMMAND = "export A_LONG_NAME=" + "x" * 90
 REPORT = Report(
@@ -75,6 +78,39 @@ def test_the_whole_transcript_on_each_kind_of_stream(monkeypatch):
     assert on_a_stream(REPORT, "ascii") == TRANSCRIPT
     assert on_a_stream(REPORT, "cp1252") == TRANSCRIPT.replace("\\xe9", "é")
     assert "✓ GPUs     2 × A100" in on_a_stream(REPORT, "utf-8")
+
+
+def with_summary(summary):
+    return replace(REPORT, findings=(replace(REPORT.findings[0], summary=summary),))
+
+
+def test_a_path_that_is_wider_than_the_screen_stays_whole(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    path = "/data/my-project" * 8
+    assert f"  It is in\n  {path}\n  now.\n" in on_a_stream(with_summary(f"It is in {path} now."), "utf-8")
+
+
+def test_wide_characters_are_wrapped_by_their_width(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    assert f"\n  {' '.join(['端口占用'] * 6)}\n" in on_a_stream(with_summary("端口占用 " * 10), "utf-8")
+
+
+def test_a_table_is_aligned_and_neither_cut_nor_read_as_markup(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    table = Table("Ranks", ("who", "where"), (("节点", "[bold]x[/] :smile:"), ("rank 10", COMMAND)))
+    lines = ["  Ranks", "    who      where", "    节点     [bold]x[/] :smile:", f"    rank 10  {COMMAND}", ""]
+    assert "\n".join(lines) in on_a_stream(replace(REPORT, tables=(table,)), "utf-8")
+
+
+@pytest.mark.parametrize("breaks", ["stream.close()", "os.close(reader)"], ids=["closed", "no reader"])
+def test_a_stream_that_takes_nothing_costs_the_caller_nothing(breaks):
+    job = (
+        "import os; from ddpdoctor.output.terminal import Page\n"
+        "reader, writer = os.pipe(); stream = open(writer, 'w')\n"
+        f"{breaks}; page = Page(stream); page.prose('advice'); page.flush()\n"
+        "print('trained')"
+    )
+    assert run([sys.executable, "-c", job]).out == "trained\n"
 
 
 NASTY = [
