@@ -80,30 +80,39 @@ def things_worth_trying(case: Case) -> Iterator[Remedy]:
 
     Details: `trial`, the Trial that failed. Without it there are none.
     """
-    trial, network = case.details.get("trial"), case.facts.get(Network)
+    trial = case.details.get("trial")
     if trial is None:
         return
-
-    def guess(summary: str, change: Change) -> Remedy:
-        return Remedy(summary, kind="workaround", change=change, guess=True)
-
-    on_one_node = case.job.nnodes == 1
-    if trial.failed_stage in ("store", "process-group") and on_one_node:
-        if case.job.master_addr not in (None, LOOPBACK):
-            yield guess(f"use {LOOPBACK} as the master.", move_master(case, address=LOOPBACK))
-        if case.job.master_port:
-            yield guess("use another port.", move_master(case, port=unused_port(case)))
-        if InitMethod.parse(trial.init_method).scheme != "file":
-            yield guess("let the ranks meet in a file.", Change(init_method=file_store(case)))
-    if trial.failed_stage in ("process-group", "all-reduce") and network and on_one_node:
-        variable = GLOO_VARIABLE if trial.backend == "gloo" else NCCL_VARIABLE
-        loopback = next((each for each in network.interfaces if each.is_loopback), None)
-        for name in dict.fromkeys(each.name for each in (loopback, network.best_interface()) if each):
-            yield guess(f"keep the ranks on the interface {name}.", Change(env={variable: name}))
-    if trial.backend != "gloo" and trial.nnodes > 1 and trial.failed_stage in ("process-group", "all-reduce"):
-        yield guess("keep NCCL off InfiniBand, which is slower.", Change(env=RDMA_OFF))
+    if trial.failed_stage in ("store", "process-group") and case.job.nnodes == 1:
+        yield from _other_rendezvous(case, trial)
+    if trial.failed_stage in ("process-group", "all-reduce"):
+        yield from _other_networks(case, trial)
     if trial.backend != "gloo" and trial.failed_stage not in ("import", "device", "store"):
         yield replace(use_gloo(case, "workaround"), guess=True)
+
+
+def _guess(summary: str, change: Change) -> Remedy:
+    return Remedy(summary, kind="workaround", change=change, guess=True)
+
+
+def _other_rendezvous(case: Case, trial: Trial) -> Iterator[Remedy]:
+    if case.job.master_addr not in (None, LOOPBACK):
+        yield _guess(f"use {LOOPBACK} as the master.", move_master(case, address=LOOPBACK))
+    if case.job.master_port:
+        yield _guess("use another port.", move_master(case, port=unused_port(case)))
+    if InitMethod.parse(trial.init_method).scheme != "file":
+        yield _guess("let the ranks meet in a file.", Change(init_method=file_store(case)))
+
+
+def _other_networks(case: Case, trial: Trial) -> Iterator[Remedy]:
+    network = case.facts.get(Network)
+    if network and case.job.nnodes == 1:
+        variable = GLOO_VARIABLE if trial.backend == "gloo" else NCCL_VARIABLE
+        loopback = next((interface for interface in network.interfaces if interface.is_loopback), None)
+        for name in dict.fromkeys(interface.name for interface in (loopback, network.best_interface()) if interface):
+            yield _guess(f"keep the ranks on the interface {name}.", Change(env={variable: name}))
+    if trial.backend != "gloo" and trial.nnodes > 1:
+        yield _guess("keep NCCL off InfiniBand, which is slower.", Change(env=RDMA_OFF))
 
 
 def _fix_rank_hung(case: Case) -> Iterator[Remedy]:

@@ -134,35 +134,40 @@ class Bisector:
         self.found = replace(self.found, bad_gpus=bad if len(bad) < len(self._cards) else ())
 
     def _try_transports(self, switches: Sequence[str], tries_gloo: bool) -> None:
-        cure = next((name for name in switches if self._passes_with(SWITCHES[name])), None)
-        if cure and self._passes(self._plan, "as it was"):
+        switch = next((name for name in switches if self._passes_with(SWITCHES[name])), None)
+        if switch and self._passes(self._plan, "as it was"):
             raise Stop("the fault comes and goes")
-        self.found = replace(self.found, switch=cure)
-        if tries_gloo and not cure and self._passes_with(Change(backend="gloo")):
+        self.found = replace(self.found, switch=switch)
+        if tries_gloo and not switch and self._passes_with(Change(backend="gloo")):
             self.found = replace(self.found, gloo_passes=True)
 
     def _try_pairs(self) -> None:
-        """Find a pair that fails, and then whether one of its GPUs or their link is at fault.
-
-        It takes pairs that pass to tell a bad GPU from a bad link, and from a fault of the whole machine.
-        """
+        """Find a pair that fails, and then whether one of its GPUs or their link is at fault."""
         everyone = range(len(self._cards))
         pairs = [pair for disjoint in disjoint_pairs(len(everyone)) for pair in disjoint if len(everyone) > 2]
         bad = next((pair for pair in pairs if not self._passes_on(*pair)), None)
         if bad is None:
             return
-        others = [index for index in everyone if index not in bad]
-        if len(others) > 1 and not self._passes_on(*others[:2]):
-            raise Stop("pairs with no GPU in common fail")
-        guilty = tuple(index for index in bad if not self._passes_on(index, others[0]))
-        if len(guilty) == 2 and len(others) == 1:
-            raise Stop("every pair fails")
-        if not guilty and self._passes(replace(self._plan, device_indexes=bad), f"{self._name(bad)} again"):
-            raise Stop("the fault comes and goes")
+        guilty = self._gpus_at_fault(bad)
         # One pair of many that fail, such as all those between two CPUs, would otherwise get the blame.
-        if not self._passes_on(*(index for index in everyone if index not in (guilty or bad[1:]))):
+        if not self._passes_on(*set(everyone).difference(guilty or bad[1:])):
             raise Stop("more than one GPU or link fails")
         self.found = replace(self.found, bad_gpus=guilty, bad_pair=() if guilty else bad)
+
+    def _gpus_at_fault(self, pair: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the GPUs of a failed pair that fail with a third GPU too. With none, their link is at fault.
+
+        It takes pairs that pass to tell a bad GPU from a bad link, and from a fault of the whole machine.
+        """
+        others = [index for index in range(len(self._cards)) if index not in pair]
+        if len(others) > 1 and not self._passes_on(*others[:2]):
+            raise Stop("pairs with no GPU in common fail")
+        guilty = tuple(index for index in pair if not self._passes_on(index, others[0]))
+        if len(guilty) == 2 and len(others) == 1:
+            raise Stop("every pair fails")
+        if not guilty and self._passes(replace(self._plan, device_indexes=pair), f"{self._name(pair)} again"):
+            raise Stop("the fault comes and goes")
+        return guilty
 
     def _name(self, indexes: Sequence[int]) -> str:
         gpus = numbered("GPU", (self._cards[index].number for index in indexes))
@@ -227,7 +232,7 @@ def switches_that_apply(facts: Facts) -> list[str]:
     return [key for key in not_yet_set if cards and applies[key]]
 
 
-def _has_a_cure(cause: Match, failed: Trial, context: Context) -> bool:
+def _has_a_fix(cause: Match, failed: Trial, context: Context) -> bool:
     """Whether the advice for the cause that a trial's error names is worth giving: it can't be tried, or it helps."""
     remedies = cause.problem.remedies
     if callable(remedies):
@@ -246,14 +251,14 @@ def _stage_timeouts(options: Options) -> dict[str, float]:
 
 @probe(Search)
 def probe_search(context: Context) -> Search:
-    """Search for the fault, if the trial failed on GPUs and no cause is named, or none of that cause's cures helps."""
+    """Search for the fault, if the trial failed on GPUs and no cause is named, or none of that cause's fixes helps."""
     facts = context.facts
     trial, placement = facts[Trial], facts[Placement]
     on_gpus = {*FIRST_STAGES, *trial.plan.extra_stages} - {LOADER_STAGE.name}
     if trial.failed_stage not in on_gpus or len(placement.cards) != trial.world_size:
         raise Unavailable("no trial failed on the GPUs")
     cause = next((match for match in trial.matches if match.tier == Tier.CAUSE), None)
-    if cause and _has_a_cure(cause, trial, context):
+    if cause and _has_a_fix(cause, trial, context):
         raise Unavailable("the trial's error names the cause")
     before = facts.get(Gpus) or Gpus()
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from ddpdoctor import Case, Facts, Finding, Problem, Remedy, check, numbered, size
 
 from ..facts.host import Host
-from ..facts.nccl_config import NcclSettings
+from ..facts.nccl_config import NcclSettings, settings_against_p2p
 from ..facts.nvml import Gpu, all_joined_by_nvlink
 from ..facts.pcie_paths import PciePaths
 from ..facts.placement import MIB, Placement
@@ -19,7 +19,6 @@ from .bandwidth import ClusterDeep, Deep, Timing
 from .transports import ClusterTransports, Transports
 
 SOCKETS = "NET/Socket"
-P2P_OFF = {"NCCL_P2P_DISABLE": ("1",), "NCCL_P2P_LEVEL": ("LOC", "0")}
 SMALLEST_JUDGED = 64 * MIB
 """Below this, the time is mostly that of starting the all-reduce."""
 # GB/s, as NCCL reckons them: one NVLink from each compute capability on, and one PCIe lane by generation.
@@ -55,48 +54,56 @@ LOW_BANDWIDTH = Problem(
     why="Every step of training waits for it.",
     remedies=_fix_slow_path,
 )
-Causes = Iterator["tuple[str, Remedy]"]
 
 
-def _settings_at_fault(facts: Facts, names: Sequence[str]) -> Causes:
+class Cause(NamedTuple):
+    """A reason why NCCL may take a slow path."""
+
+    sentence: str
+    remedy: Remedy
+    setting: str = ""
+    """The name of the setting, if the cause is a setting."""
+
+
+def _settings_at_fault(facts: Facts, names: Sequence[str]) -> Iterator[Cause]:
     for name in names:
         setting = facts[NcclSettings].settings[name]
-        yield f"{name} is {setting.value}{setting.origin}.", Remedy(f"remove {name}{setting.origin}.")
+        yield Cause(f"{name} is {setting.value}{setting.origin}.", Remedy(f"remove {name}{setting.origin}."), name)
 
 
-def _causes_within_a_node(facts: Facts, gpus: Sequence[Gpu]) -> Causes:
+def _causes_within_a_node(facts: Facts, gpus: Sequence[Gpu]) -> Iterator[Cause]:
     settings, paths = facts[NcclSettings], facts.get(PciePaths) or PciePaths()
-    yield from _settings_at_fault(facts, [name for name in P2P_OFF if settings.value(name).upper() in P2P_OFF[name]])
+    yield from _settings_at_fault(facts, settings_against_p2p(settings))
     for bus_ids, how in ((paths.redirected_by_acs, "ACS redirects"), (paths.through_the_iommu, "The IOMMU translates")):
         diverted = [gpu.index for gpu in gpus if gpu.bus_id in bus_ids]
         if diverted:
-            yield f"{how} the PCIe transfers of {numbered('GPU', diverted)}.", TURN_OFF_ACS
+            yield Cause(f"{how} the PCIe transfers of {numbered('GPU', diverted)}.", TURN_OFF_ACS)
 
 
-def _causes_across_nodes(facts: Facts) -> Causes:
+def _causes_across_nodes(facts: Facts) -> Iterator[Cause]:
     settings, rdma = facts[NcclSettings], facts[Rdma]
     yield from _settings_at_fault(facts, settings_against_rdma(settings, rdma.ports))
     if not any(port.is_active for port in hca_choice(settings.value(HCA_VARIABLE), rdma.ports)):
         yield from _settings_at_fault(facts, [HCA_VARIABLE])
     if not rdma.has_device_files:
         how = f"give the container {DEVICE_FILES}" if facts[Host].container else "load the kernel module ib_uverbs"
-        yield f"{DEVICE_FILES} has no uverbs file.", Remedy(f"{how}.")
+        yield Cause(f"{DEVICE_FILES} has no uverbs file.", Remedy(f"{how}."))
     lacking = {rank.node for rank in facts[ClusterTrial].ranks if rank.notes.get("lacks_libibverbs")}
     if lacking:
-        yield (
-            f"NCCL can't load libibverbs on {numbered('node', lacking)}.",
-            Remedy("install rdma-core where the job runs."),
-        )
+        remedy = Remedy("install rdma-core where the job runs.")
+        yield Cause(f"NCCL can't load libibverbs on {numbered('node', lacking)}.", remedy)
     if all(port.needs_a_plug_in for port in best_ports(rdma.ports)):
-        yield "The adapter is neither InfiniBand nor RoCE.", Remedy("install its NCCL plug-in: aws-ofi-nccl for EFA.")
+        remedy = Remedy("install its NCCL plug-in: aws-ofi-nccl for EFA.")
+        yield Cause("The adapter is neither InfiniBand nor RoCE.", remedy)
 
 
-def _warning(problem: Problem, summary: str, causes: Causes, across_nodes: bool = False) -> Finding:
-    found = dict(causes)
-    remedies = list({remedy.summary: remedy for remedy in found.values()}.values())
+def _warning(problem: Problem, summary: str, causes: Iterable[Cause], across_nodes: bool = False) -> Finding:
+    found = {cause.sentence: cause for cause in causes}
+    remedies = list({cause.remedy.summary: cause.remedy for cause in found.values()}.values())
     # It is folded into the finding on a setting only if that setting is among its causes.
-    topics = ["the network" if across_nodes else "the GPUs' links", *(cause.partition(" ")[0] for cause in found)]
-    return problem.warning(summary, *found, remedies=remedies, across_nodes=across_nodes).about(*topics)
+    settings = [cause.setting for cause in found.values() if cause.setting]
+    finding = problem.warning(summary, *found, remedies=remedies, across_nodes=across_nodes)
+    return finding.about("the network" if across_nodes else "the GPUs' links", *settings)
 
 
 @check("transports.nvlink")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Iterator, NamedTuple
 
 from ddpdoctor import Call, Change, Context, Plan, Trial, Unavailable, backends_in, probe, unused_file_url
 
@@ -17,6 +18,13 @@ from .bisect import Search
 STAGE = "operations"
 MAX_TRIALS = 4
 BACKENDS_OWN_STAGES = ("process-group", "all-reduce")
+
+
+class Result(NamedTuple):
+    """What came of one case."""
+
+    outcome: str
+    error: str = ""
 
 
 @probe(Operations)
@@ -60,9 +68,8 @@ def _backend_to_try(context: Context) -> str:
     has_lost_its_backend = trial.failed_stage in BACKENDS_OWN_STAGES
     if "gloo" in facts[TorchBuild].backends and (has_lost_its_backend or any(True for _ in nccl_is_built(facts))):
         return "gloo"
-    if (
-        context.options.deep or (context.job.can_be_patched and context.job.backend == "gloo")
-    ) and not has_lost_its_backend:
+    is_wanted = context.options.deep or (context.job.can_be_patched and context.job.backend == "gloo")
+    if is_wanted and not has_lost_its_backend:
         return trial.backend
     raise Unavailable("only tried with --deep, or where Gloo is offered in place of NCCL")
 
@@ -80,30 +87,35 @@ def _run_from(context: Context, plan: Plan, first: int) -> Trial:
 
 def _go_on(context: Context, plan: Plan, trial: Trial) -> Operations:
     """Read a trial that began with the first case. After each that ended its ranks, try the next collective."""
-    results: dict[int, str] = {}
-    errors: dict[int, str] = {}
+    results: dict[int, Result] = {}
     first = 0
     for trials_left in reversed(range(MAX_TRIALS)):
         if trial.failed_stage not in (None, STAGE, "shutdown"):
             if not results:
                 raise Unavailable(f"not tried, since {trial.result()}")
             break
-        ended = trial.culprits() if trial.failed_stage == STAGE else []
-        last = min((rank.notes.get("case", first) for rank in ended), default=len(CASES))
-        # What follows a rank's end shows only that it is gone.
-        told = {int(index): text for rank in trial.ranks for index, text in rank.notes.get("failures", {}).items()}
-        for index in range(first, last):
-            results[index] = {None: WORKS, ABSENT: ABSENT, WRONG: WRONG_RESULT}.get(told.get(index), RAISES)
-            errors.update({index: told[index]} if results[index] == RAISES else {})
-        if last == len(CASES):
-            break
-        results[last] = HANGS if ended[0].outcome == "hung" else CRASHES
+        results.update(_results_of(trial, first))
+        last = max(results)
         first = next((index for index in range(last, len(CASES)) if CASES[index][0] != CASES[last][0]), len(CASES))
         if first == len(CASES) or not trials_left:
             break
         trial = _run_from(context, plan, first)
     matrix: dict[str, dict[str, str]] = {}
     for index, (collective, variant) in enumerate(CASES):
-        if results.get(index) != ABSENT:
-            matrix.setdefault(collective, {})[variant] = results.get(index, NOT_TRIED)
-    return Operations(plan.backend, plan.device, matrix, {" ".join(CASES[at]): text for at, text in errors.items()})
+        outcome = results.get(index, Result(NOT_TRIED)).outcome
+        if outcome != ABSENT:
+            matrix.setdefault(collective, {})[variant] = outcome
+    errors = {" ".join(CASES[index]): error for index, (outcome, error) in results.items() if outcome == RAISES}
+    return Operations(plan.backend, plan.device, matrix, errors)
+
+
+def _results_of(trial: Trial, first: int) -> Iterator[tuple[int, Result]]:
+    """Yield the cases from `first` up to any that ended a rank. What follows shows only that the rank is gone."""
+    ended = trial.culprits() if trial.failed_stage == STAGE else []
+    last = min((rank.notes.get("case", first) for rank in ended), default=len(CASES))
+    told = {int(index): text for rank in trial.ranks for index, text in rank.notes.get("failures", {}).items()}
+    for index in range(first, last):
+        outcome = {None: WORKS, ABSENT: ABSENT, WRONG: WRONG_RESULT}.get(told.get(index), RAISES)
+        yield index, Result(outcome, told.get(index, ""))
+    if last < len(CASES):
+        yield last, Result(HANGS if ended[0].outcome == "hung" else CRASHES)

@@ -39,13 +39,9 @@ def predict_nccl(
     `ifname` and `family` are the values of NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY.
     """
     is_old = is_before(nccl, FIRST_TO_AVOID_VIRBR_AND_DOWN_LINKS)
-    usable = [each for each in interfaces if each.up or is_old]
+    usable = [interface for interface in interfaces if interface.up or is_old]
     # NCCL takes the first that fits. The system lists all IPv4 addresses, then the IPv6 ones by interface.
-    by_index = sorted(usable, key=lambda each: each.index)
-    listed = {
-        4: [(each.name, address) for each in usable for address in each.addresses if ":" not in address],
-        6: [(each.name, address) for each in by_index for address in each.addresses if ":" in address],
-    }
+    listed = {4: _addresses(usable, 4), 6: _addresses(sorted(usable, key=lambda interface: interface.index), 6)}
     candidates = listed[IP_VERSIONS[family]] if family in IP_VERSIONS else listed[4] + listed[6]
     defaults = OLD_NCCL_DEFAULTS if is_old else NCCL_DEFAULTS
     for wanted in [ifname] if len(ifname) > 1 else defaults:
@@ -53,3 +49,9 @@ def predict_nccl(
             if address != "::1" and nccl_list_selects(wanted, name):
                 return name, address
     return None
+
+
+def _addresses(interfaces: Sequence[Interface], ip_version: int) -> list[tuple[str, str]]:
+    """List the addresses of one IP version, each after the name of its interface."""
+    named = ((interface.name, address) for interface in interfaces for address in interface.addresses)
+    return [(name, address) for name, address in named if (":" in address) == (ip_version == 6)]

@@ -8,14 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Mapping, Sequence
 
-from ddpdoctor import (
-    Context,
-    EnvVar,
-    Facts,
-    Section,
-    probe,
-    release,
-)
+from ddpdoctor import UNSAVED, Context, EnvVar, Facts, Section, probe, release
 
 from .env import Variables, reportable, without_strays
 from .torch_build import TorchBuild
@@ -25,6 +18,7 @@ NCCL_VARIABLES = EnvVar(r"NCCL_\w+", read_after_import=True)
 """NCCL reads its settings when the first communicator is made."""
 SYSTEM_FILE = "/etc/nccl.conf"
 LINE = re.compile(r"((?:TORCH_)?NCCL_\w+)=(.*)", re.DOTALL)
+P2P_OFF = {"NCCL_P2P_DISABLE": ("1",), "NCCL_P2P_LEVEL": ("LOC", "0")}
 FIRST_TO_READ_CONF_FILE = (2, 23)
 FIRST_TO_READ_HOME = FIRST_TO_DROP_CARRIAGE_RETURNS = (2, 30)
 
@@ -51,6 +45,8 @@ class NcclSettings(Section, id="nccl"):
     """The value of each that wins."""
     bad_lines: tuple[str, ...] = ()
     """Where a file has a line that NCCL doesn't read as it was meant."""
+    bad_files: tuple[str, ...] = field(default=(), metadata=UNSAVED)
+    """The files with those lines."""
 
     def value(self, name: str) -> str:
         """Return a setting's value, or "" if it is not set."""
@@ -68,7 +64,7 @@ def read_settings(variables: Mapping[str, str], files: Sequence[str], nccl: tupl
     """
     settings = {name: Setting(value) for name, value in variables.items() if LINE.fullmatch(f"{name}=")}
     line_end = r"\r?\n" if nccl >= FIRST_TO_DROP_CARRIAGE_RETURNS else r"\n"
-    bad_lines = []
+    bad_lines, bad_files = [], []
     for file in files:
         try:
             with open(file, encoding="utf-8", errors="replace", newline="") as opened:
@@ -81,7 +77,8 @@ def read_settings(variables: Mapping[str, str], files: Sequence[str], nccl: tupl
                 settings.setdefault(found[1], Setting(reportable(found[1], found[2]), file))
             if "NCCL_" in line and not line.lstrip().startswith("#") and not (found and _is_clean(found[2])):
                 bad_lines.append(f"{file}, line {number}")
-    return NcclSettings(settings, tuple(bad_lines))
+                bad_files.append(file)
+    return NcclSettings(settings, tuple(bad_lines), tuple(bad_files))
 
 
 def _is_clean(value: str) -> bool:
@@ -125,6 +122,11 @@ def nccl_release(facts: Facts) -> tuple[int, ...]:
 def is_before(nccl: tuple[int, ...], first: tuple[int, ...]) -> bool:
     """Whether a release of NCCL is older than `first`. An unknown one is taken for the newest."""
     return () < nccl < first
+
+
+def settings_against_p2p(settings: NcclSettings) -> list[str]:
+    """Return the names of the settings that turn off direct transfers between GPUs."""
+    return [name for name, values in P2P_OFF.items() if settings.value(name).upper() in values]
 
 
 def nccl_list_selects(value: str, name: str, port: int | None = None) -> bool:

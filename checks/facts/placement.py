@@ -7,7 +7,6 @@ from typing import Iterable, Iterator, Mapping, Sequence
 
 from ddpdoctor import (
     UNSAVED,
-    Call,
     Change,
     Context,
     EnvVar,
@@ -59,8 +58,6 @@ class Placement(Section, id="placement"):
     device_indexes: tuple[int, ...]
     """One entry per rank on this node."""
     env: Mapping[str, str | None] = field(default_factory=dict, metadata=UNSAVED)
-    extras: tuple[Call, ...] = field(default=(), metadata=UNSAVED)
-    """Always empty, for plug-ins that pass it on to a Plan. The further stages are `context.extra_stages()`."""
     cards: tuple[Device, ...] = field(default=(), metadata=UNSAVED)
     """The GPUs that the trial may use, by the indexes that it knows them by."""
     skipped: tuple[int, ...] = ()
@@ -115,17 +112,24 @@ def place(job: Job, build: TorchBuild, devices: Devices) -> Placement:
     backend = job.backend or (native if devices.devices and native in build.backends else "gloo")
     needs_gpus = native in backends_in(backend)
     on_cpu = Placement(backend, "cpu", tuple(range(job.nproc_per_node or CPU_RANKS)))
-    if not devices.devices and needs_gpus and devices.hidden:
-        # The trial has to ask for the GPUs that torch can't reach, or no remedy could be proved. So all must be free.
-        in_use = tuple(gpu.index for gpu in devices.hidden if why_off_limits(gpu))
-        on_gpus = Placement(backend, devices.device_type, tuple(range(job.nproc_per_node or 1)))
-        return replace(on_cpu, backend="gloo", skipped=in_use) if in_use else on_gpus
     if not devices.devices:
-        return on_cpu
+        return _on_hidden_gpus(job, devices, on_cpu) if needs_gpus and devices.hidden else on_cpu
     ranks = 1 if has_a_gpu_of_its_own(job, devices) else job.nproc_per_node or len(devices.devices)
-    missing = max(0, ranks - len(devices.devices))
-    if not needs_gpus and (missing or devices.vendor == "intel" or backend.lower() not in ("gloo", "ucc")):
-        return on_cpu
+    can_use_gpus = backend.lower() in ("gloo", "ucc") and devices.vendor != "intel" and ranks <= len(devices.devices)
+    return _on_free_gpus(ranks, devices, on_cpu, needs_gpus) if needs_gpus or can_use_gpus else on_cpu
+
+
+def _on_hidden_gpus(job: Job, devices: Devices, on_cpu: Placement) -> Placement:
+    """Ask for the GPUs that torch can't reach, or no remedy could be proved. So all of them must be free."""
+    in_use = tuple(gpu.index for gpu in devices.hidden if why_off_limits(gpu))
+    if in_use:
+        return replace(on_cpu, backend="gloo", skipped=in_use)
+    return Placement(on_cpu.backend, devices.device_type, tuple(range(job.nproc_per_node or 1)))
+
+
+def _on_free_gpus(ranks: int, devices: Devices, on_cpu: Placement, needs_gpus: bool) -> Placement:
+    """Take the ranks' GPUs that are not off limits. A rank that has no GPU stays, to fail as the job's would."""
+    backend, missing = on_cpu.backend, max(0, ranks - len(devices.devices))
     cards = tuple(device for device in devices.devices[:ranks] if not why_off_limits(device.gpu))
     skipped = tuple(device.number for device in devices.devices[:ranks] if device not in cards)
     if not cards:

@@ -9,14 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Mapping
 
-from ddpdoctor import (
-    Context,
-    Interpreter,
-    Section,
-    Unavailable,
-    probe,
-    release,
-)
+from ddpdoctor import Context, Interpreter, Section, Unavailable, probe, release
 
 from ..inside.build import read_build, read_flags
 
@@ -48,6 +41,11 @@ class TorchBuild(Section, id="torch", title="PyTorch", order=20):
     @property
     def has_nccl(self) -> bool:
         return "nccl" in self.backends
+
+    @property
+    def lacks_libuv(self) -> bool:
+        """Whether torch refused to make a TCPStore, for being built without libuv."""
+        return "libuv support" in (self.store_error or "")
 
     @property
     def release(self) -> tuple[int, ...]:

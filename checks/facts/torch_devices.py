@@ -110,9 +110,7 @@ def probe_devices(context: Context) -> Devices:
     variable = next((name for name in SELECTORS[vendor] if name in os.environ), SELECTORS[vendor][0])
     inventory = context.facts.get(Gpus) if vendor == "nvidia" else None
     gpus = inventory.gpus if inventory else ()
-    selectors = [entry.strip() for entry in os.environ.get(variable, "").split(",") if entry.strip()]
-    listed = told.get("devices", ()) if told.get("available") else ()
-    devices = tuple(_device(index, record, selectors, gpus) for index, record in enumerate(listed))
+    devices = _devices(told, os.environ.get(variable, ""), gpus)
     failure = f"Asking for the devices {outcome.ending}: {outcome.error}" if outcome.ending != "returned" else None
     return Devices(
         vendor=vendor,
@@ -127,6 +125,13 @@ def probe_devices(context: Context) -> Devices:
         nccl_version=told.get("nccl_version"),
         hidden=tuple(gpu for gpu in gpus if all(device.gpu is not gpu for device in devices)),
     )
+
+
+def _devices(told: Mapping[str, Any], visible: str, gpus: Sequence[Gpu]) -> tuple[Device, ...]:
+    """The devices that torch told of. `visible` is the value of the variable that selects them."""
+    selectors = [entry.strip() for entry in visible.split(",") if entry.strip()]
+    records = told.get("devices", ()) if told.get("available") else ()
+    return tuple(_device(index, record, selectors, gpus) for index, record in enumerate(records))
 
 
 def _device(index: int, record: Mapping[str, Any], selectors: list[str], gpus: Sequence[Gpu]) -> Device:

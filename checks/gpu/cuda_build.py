@@ -29,7 +29,7 @@ from ..facts.host import Host
 from ..facts.nvml import Gpus
 from ..facts.placement import leaving_out, no_gpu_training, ranks_on
 from ..facts.torch_build import TorchBuild
-from ..facts.torch_devices import Devices
+from ..facts.torch_devices import Device, Devices
 from ..remedies.install import install_cuda_build, install_fitting_build, is_for_other_gpus, machine_of
 
 ARCHITECTURE = re.compile(r"(sm|compute)_(\d+)(\d)([af]?)")
@@ -198,23 +198,26 @@ def build_has_cuda(facts: Facts) -> Iterator[Finding]:
 def build_has_kernels(facts: Facts) -> Iterator[Finding]:
     """The build has code that each of the job's GPUs can run."""
     seen, build = facts[Devices], facts[TorchBuild]
-    cards = [each for each in seen.devices[: facts.job.nproc_per_node] if each.capability and seen.arch_list]
+    cards = [card for card in seen.devices[: facts.job.nproc_per_node] if card.capability and seen.arch_list]
     cuda = release(build.cuda_version or "") or ()
     kinds = [(card, kernels_for(card.capability or (), seen.arch_list, cuda)) for card in cards]
     lacking = [card for card, found in kinds if not found]
-    affected = lacking or [card for card, found in kinds if "sm" not in found]
-    if not affected:
-        return
-    summary = f"torch {build.version} is built for {' '.join(seen.arch_list)}."
+    only_ptx = [card for card, found in kinds if found == {"compute"}]
+    if lacking or only_ptx:
+        yield _unsupported(facts, lacking or only_ptx, cards, has_ptx=not lacking)
+
+
+def _unsupported(facts: Facts, affected: list[Device], cards: list[Device], has_ptx: bool) -> Finding:
+    summary = f"torch {facts[TorchBuild].version} is built for {' '.join(facts[Devices].arch_list)}."
     evidence = [f"{card.label} is sm_{''.join(map(str, card.capability or ()))}." for card in affected]
     numbers = [card.number for card in affected]
     details = {"gpus": numbers, "capabilities": [card.capability for card in cards]}
-    if lacking:
-        finding = no_gpu_training(GPU_ARCH_UNSUPPORTED, facts, summary, *evidence, **details)
+    if has_ptx:
+        slow = "The driver must compile the kernels from PTX, which can take many minutes, and NCCL may lack them."
+        finding = GPU_ARCH_UNSUPPORTED.warning(summary, *evidence, slow, **details)
     else:
-        only_ptx = "The driver must compile the kernels from PTX, which can take many minutes, and NCCL may lack them."
-        finding = GPU_ARCH_UNSUPPORTED.warning(summary, *evidence, only_ptx, **details)
-    yield finding.blaming(ranks_on(facts, numbers))
+        finding = no_gpu_training(GPU_ARCH_UNSUPPORTED, facts, summary, *evidence, **details)
+    return finding.blaming(ranks_on(facts, numbers))
 
 
 @check("gpus.toolkit", needs="torch.import")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import Iterator
 
 from ddpdoctor import Case, Change, Facts, Finding, Problem, Remedy, Signature, check, release
@@ -145,23 +144,28 @@ def driver_suits_torch(facts: Facts) -> Iterator[Finding]:
     seen, build = facts[Devices], facts[TorchBuild]
     if seen.vendor != "nvidia" or seen.devices:
         return
-    path, error = seen.driver_path or "", seen.error or ""
-    evidence = (f"torch loads {path}." if path else "", error)
-    details = {"path": path, "compat": bool(re.search("compat", os.path.dirname(path)))}
-    gpus = facts.get(Gpus) or Gpus()
-    if seen.driver_status == STUB_LIBRARY or "stub library" in error:
-        yield no_gpu_training(CUDA_STUB_LIBRARY, facts, "CUDA doesn't start.", *evidence, **details)
-    elif seen.driver_status == DRIVER_MISMATCH:
+    gpus, path = facts.get(Gpus) or Gpus(), seen.driver_path or ""
+    loaded = f"torch loads {path}." if path else ""
+    driver, needed = seen.driver_cuda or gpus.cuda_version, release(build.cuda_version or "")
+    if refusal := _why_cuda_refuses(seen, gpus):
+        problem, summary = refusal
+        compat = "compat" in os.path.dirname(path)
+        yield no_gpu_training(problem, facts, summary, loaded, seen.error or "", path=path, compat=compat)
+    elif driver and needed and not driver_runs(release(driver) or needed, needed):
+        version = f" {gpus.driver_version}" if gpus.driver_version else ""
+        summary = f"The driver{version} runs CUDA up to {driver}; torch {build.version} needs {build.cuda_version}."
+        yield no_gpu_training(DRIVER_TOO_OLD, facts, summary, loaded, driver_cuda=driver)
+
+
+def _why_cuda_refuses(seen: Devices, gpus: Gpus) -> tuple[Problem, str] | None:
+    """Return the problem that cuInit's status shows, with a summary."""
+    if seen.driver_status == STUB_LIBRARY or "stub library" in (seen.error or ""):
+        return CUDA_STUB_LIBRARY, "CUDA doesn't start."
+    if seen.driver_status == DRIVER_MISMATCH:
         module = f" with the kernel's driver, {gpus.kernel_module}" if gpus.kernel_module else ""
-        yield no_gpu_training(DRIVER_LIBRARY_MISMATCH, facts, f"CUDA doesn't start{module}.", *evidence, **details)
-    elif seen.driver_status == NO_FORWARD_COMPATIBILITY and gpus.status == VERSION_MISMATCH:
-        yield no_gpu_training(DRIVER_LIBRARY_MISMATCH, facts, "CUDA doesn't start.", *evidence, **details)
-    elif seen.driver_status == NO_FORWARD_COMPATIBILITY:
-        summary = "libcuda is newer than the kernel's driver, which only data-centre GPUs allow."
-        yield no_gpu_training(DRIVER_TOO_OLD, facts, summary, *evidence, **details)
-    else:
-        driver, needed = seen.driver_cuda or gpus.cuda_version, release(build.cuda_version or "")
-        if driver and needed and not driver_runs(release(driver) or needed, needed):
-            version = f" {gpus.driver_version}" if gpus.driver_version else ""
-            summary = f"The driver{version} runs CUDA up to {driver}; torch {build.version} needs {build.cuda_version}."
-            yield no_gpu_training(DRIVER_TOO_OLD, facts, summary, evidence[0], driver_cuda=driver)
+        return DRIVER_LIBRARY_MISMATCH, f"CUDA doesn't start{module}."
+    if seen.driver_status != NO_FORWARD_COMPATIBILITY:
+        return None
+    if gpus.status == VERSION_MISMATCH:
+        return DRIVER_LIBRARY_MISMATCH, "CUDA doesn't start."
+    return DRIVER_TOO_OLD, "libcuda is newer than the kernel's driver, which only data-centre GPUs allow."

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from ddpdoctor import Case, Change, Facts, Finding, Problem, Remedy, Signature, Step, check, count
 
@@ -29,11 +28,16 @@ START_THE_CONTAINER_ANEW = Remedy(
     "start the container anew: a change on the host, such as systemctl daemon-reload, can take the GPUs from one that "
     "is running."
 )
+GPUS_FOR_A_CONTAINER = {
+    "docker": "start it with --gpus all, which needs the NVIDIA Container Toolkit on the host",
+    "podman": "start it with --device nvidia.com/gpu=all",
+    "apptainer": "start it with --nv",
+    "kubernetes": "ask for nvidia.com/gpu under resources.limits",
+}
 LIST_THEM_PLAINLY = "list the GPUs once each, with commas and nothing else."
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """What CUDA makes of a value of CUDA_VISIBLE_DEVICES."""
 
     entries: tuple[str, ...]
@@ -43,17 +47,16 @@ class Selection:
 
 def read_selection(value: str, gpus: Sequence[Gpu]) -> Selection:
     """Read CUDA_VISIBLE_DEVICES as CUDA does: up to an entry that names no GPU, and nothing if one repeats."""
-    if value.startswith("MIG-") or value in NONE_ON_PURPOSE:
-        return Selection(tuple(value.split(",")) if value.startswith("MIG-") else ())
+    if value.startswith("MIG-"):
+        return Selection(tuple(value.split(",")))
+    if value in NONE_ON_PURPOSE:
+        return Selection(())
     chosen: dict[int, str] = {}
     mistake = ""
     for entry in value.rstrip(",").split(","):
         number = re.match(r"\s*\+?(\d+)\s*(.*)", entry, re.DOTALL | re.ASCII)
-        if entry.startswith("GPU-"):
-            named = [place for place, gpu in enumerate(gpus) if (gpu.uuid or "").startswith(entry.strip())]
-        else:
-            named = [int(number[1])] if number and int(number[1]) < len(gpus) else []
-        if len(named) != 1:
+        named = [int(number[1])] if number else _with_uuid(entry, gpus)
+        if len(named) != 1 or named[0] >= len(gpus):
             ends = f"{entry!a} names none of the {count(len(gpus), 'GPU')} here, and CUDA ignores it and all after it"
             return Selection(tuple(chosen.values()), "" if entry == "-1" and value.endswith(",-1") else ends)
         if named[0] in chosen:
@@ -62,6 +65,12 @@ def read_selection(value: str, gpus: Sequence[Gpu]) -> Selection:
             mistake = f"CUDA reads {entry!a} as {number[1]}, since only commas separate entries"
         chosen[named[0]] = number[1] if number else entry
     return Selection(tuple(chosen.values()), mistake)
+
+
+def _with_uuid(entry: str, gpus: Sequence[Gpu]) -> list[int]:
+    """Return the places of the GPUs whose UUID starts with this entry."""
+    uuids = [gpu.uuid or "" for gpu in gpus] if entry.startswith("GPU-") else []
+    return [place for place, uuid in enumerate(uuids) if uuid.startswith(entry.strip())]
 
 
 def _selection_is_why(facts: Facts) -> bool:
@@ -108,51 +117,46 @@ def _fix_no_gpu_visible(case: Case) -> Iterator[Remedy]:
         yield Remedy(f"see that nvidia-smi lists GPUs there, and that {VARIABLE} is unset or names them.")
         yield Remedy("start a Docker container with --gpus all; under Slurm, ask for GPUs with --gres=gpu:N.")
     elif gpus.gpus:
-        if _selection_is_why(case.facts):
-            yield from _name_them_rightly(case)
-        elif (case.facts.get(Devices) or Devices()).driver_status is None:
-            yield from _get_libcuda(host)
-        else:
-            yield from _restart_cuda(host)
-    elif host.container:
-        ways = {
-            "docker": "start it with --gpus all, which needs the NVIDIA Container Toolkit on the host",
-            "podman": "start it with --device nvidia.com/gpu=all",
-            "apptainer": "start it with --nv",
-            "kubernetes": "ask for nvidia.com/gpu under resources.limits",
-        }
-        yield Remedy(f"give the container the host's GPUs: {ways.get(host.container, ways['docker'])}.")
-    elif host.wsl:
-        yield Remedy("install NVIDIA's driver in Windows, and none inside WSL. Only WSL 2 has GPUs.")
-    elif gpus.status == DRIVER_NOT_LOADED and host.system == "Linux":
-        yield Remedy(
-            "load the driver. After a kernel update, or under Secure Boot, it may have to be rebuilt or signed.",
-            commands=("sudo modprobe nvidia",),
-        )
-    elif gpus.kernel_module or gpus.driver_version:
-        yield Remedy("see that this user may open /dev/nvidia*. Under Slurm, ask for GPUs with --gres=gpu:N.")
+        yield from _reach_the_listed_gpus(case, host)
     else:
-        yield Remedy("install NVIDIA's driver, or run on a machine that has GPUs.")
+        yield _get_a_driver(host, gpus)
     if gpus and not gpus.gpus and case.job.uses("nccl"):
         yield Remedy("to run on CPUs, use Gloo.", kind="workaround", change=Change(backend="gloo"))
 
 
-def _get_libcuda(host: Host) -> Iterator[Remedy]:
-    if host.container:
+def _reach_the_listed_gpus(case: Case, host: Host) -> Iterator[Remedy]:
+    """Advise for a driver that lists GPUs which CUDA doesn't offer."""
+    has_libcuda = (case.facts.get(Devices) or Devices()).driver_status is not None
+    if _selection_is_why(case.facts):
+        yield from _name_them_rightly(case)
+    elif not has_libcuda and host.container:
         yield Remedy("start the container with NVIDIA_DRIVER_CAPABILITIES=compute,utility, so that it gets libcuda.")
-    else:
+    elif not has_libcuda:
         yield Remedy("reinstall the driver with its compute libraries.")
+    else:
+        if host.container:
+            yield START_THE_CONTAINER_ANEW
+        elif host.system == "Linux" and not host.wsl:
+            commands = ("sudo rmmod nvidia_uvm", "sudo modprobe nvidia_uvm")
+            yield Remedy("reload the driver's memory module, which a suspend can leave broken.", commands=commands)
+        yield Remedy("reboot, and if that doesn't help, reinstall the driver.")
 
 
-def _restart_cuda(host: Host) -> Iterator[Remedy]:
+def _get_a_driver(host: Host, gpus: Gpus) -> Remedy:
+    """Advise for a machine on which no driver lists a GPU."""
     if host.container:
-        yield START_THE_CONTAINER_ANEW
-    if host.system == "Linux" and not (host.container or host.wsl):
-        yield Remedy(
-            "reload the driver's memory module, which a suspend can leave broken.",
-            commands=("sudo rmmod nvidia_uvm", "sudo modprobe nvidia_uvm"),
+        way = GPUS_FOR_A_CONTAINER.get(host.container, GPUS_FOR_A_CONTAINER["docker"])
+        return Remedy(f"give the container the host's GPUs: {way}.")
+    if host.wsl:
+        return Remedy("install NVIDIA's driver in Windows, and none inside WSL. Only WSL 2 has GPUs.")
+    if gpus.status == DRIVER_NOT_LOADED and host.system == "Linux":
+        return Remedy(
+            "load the driver. After a kernel update, or under Secure Boot, it may have to be rebuilt or signed.",
+            commands=("sudo modprobe nvidia",),
         )
-    yield Remedy("reboot, and if that doesn't help, reinstall the driver.")
+    if gpus.kernel_module or gpus.driver_version:
+        return Remedy("see that this user may open /dev/nvidia*. Under Slurm, ask for GPUs with --gres=gpu:N.")
+    return Remedy("install NVIDIA's driver, or run on a machine that has GPUs.")
 
 
 def _fix_visible_devices_mistake(case: Case) -> Iterable[Remedy]:
@@ -294,19 +298,23 @@ def torch_sees_a_gpu(facts: Facts) -> Iterator[Finding]:
     seen, gpus = facts[Devices], facts.get(Gpus) or Gpus()
     if seen.vendor is None or seen.devices:
         return
-    value, error = facts[Variables].values.get(seen.variable), seen.error or ""
+    value = facts[Variables].values.get(seen.variable)
     needed, on_purpose = facts.job.uses("nccl") or facts.job.uses("xccl"), value in NONE_ON_PURPOSE
-    setting = _describe_selection(facts)
     if seen.vendor != "nvidia":
         report = NO_GPU_VISIBLE.error if needed else NO_GPU_VISIBLE.info if on_purpose else NO_GPU_VISIBLE.warning
-        yield report("This is a build for GPUs, and it finds none.", setting, error)
-    elif on_purpose and not needed:
-        if gpus.gpus:
-            yield NO_GPU_VISIBLE.info(f"{seen.variable} is {value!a}, which hides {count(len(gpus.gpus), 'GPU')}.")
+        yield report("This is a build for GPUs, and it finds none.", _describe_selection(facts), seen.error or "")
+    elif needed or not on_purpose:
+        yield from _no_nvidia_gpu(facts, gpus, needed)
     elif gpus.gpus:
-        no_library = "libcuda, the driver's CUDA library, doesn't load." if seen.driver_status is None else ""
-        summary = f"The driver lists {gpus.models()}."
-        finding = no_gpu_training(NO_GPU_VISIBLE, facts, summary, setting, no_library, error)
+        yield NO_GPU_VISIBLE.info(f"{seen.variable} is {value!a}, which hides {count(len(gpus.gpus), 'GPU')}.")
+
+
+def _no_nvidia_gpu(facts: Facts, gpus: Gpus, needed: bool) -> Iterator[Finding]:
+    """Yield the finding for a CUDA build that sees no GPU, unless the machine has none and the job needs none."""
+    setting, error = _describe_selection(facts), facts[Devices].error or ""
+    if gpus.gpus:
+        library = "libcuda, the driver's CUDA library, doesn't load." if facts[Devices].driver_status is None else ""
+        finding = no_gpu_training(NO_GPU_VISIBLE, facts, f"The driver lists {gpus.models()}.", setting, library, error)
         yield finding.about(VARIABLE if _selection_is_why(facts) else CUDA_START)
     elif needed or gpus.on_the_bus or gpus.kernel_module or (error and "Found no NVIDIA driver" not in error):
         summary = _where_the_gpus_are(gpus, facts[Host])

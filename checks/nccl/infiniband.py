@@ -4,18 +4,9 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ddpdoctor import (
-    Case,
-    Change,
-    Facts,
-    Finding,
-    Problem,
-    Remedy,
-    Signature,
-    check,
-)
+from ddpdoctor import Case, Change, Facts, Finding, Problem, Remedy, Signature, check
 
-from ..facts.nccl_config import NcclSettings
+from ..facts.nccl_config import NcclSettings, Setting
 from ..facts.rdma import DEVICE_FILES, HCA_VARIABLE, RDMA_OFF, Rdma, best_ports, hca_choice, settings_against_rdma
 
 WITHOUT_INFINIBAND = Remedy(
@@ -112,20 +103,25 @@ def rdma_ports_are_usable(facts: Facts) -> Iterator[Finding]:
     rdma, settings = facts[Rdma], facts[NcclSettings]
     if settings_against_rdma(settings, rdma.ports):
         return
-    setting, value = settings.settings.get(HCA_VARIABLE), settings.value(HCA_VARIABLE)
-    chosen, crosses_nodes = hca_choice(value, rdma.ports), facts.job.nnodes > 1
-    if setting and value and not chosen and (rdma.ports or not value.startswith("^")):
+    hca, crosses_nodes = settings.settings.get(HCA_VARIABLE, Setting("")), facts.job.nnodes > 1
+    if hca_choice(hca.value, rdma.ports):
+        if crosses_nodes and facts.job.backend != "gloo":
+            yield from _unusable_ports(hca.value, rdma)
+    elif hca.value and (rdma.ports or not hca.value.startswith("^")):
         here = ", ".join(port.name for port in rdma.ports) or "no RDMA adapter"
         report = IB_HCA_NOT_FOUND.warning if rdma.ports or crosses_nodes else IB_HCA_NOT_FOUND.info
-        yield report(f"{HCA_VARIABLE} is {value!r}{setting.origin}; this machine has {here}.", file=setting.file)
-    if not crosses_nodes or not chosen or facts.job.backend == "gloo":
-        return
-    # A spare port without a cable is common, so one counts only if it is named, has a link or leaves none.
-    named = {entry.lstrip("=").partition(":")[0] for entry in value.split(",")}
-    none_active = not any(port.is_active for port in chosen)
-    down = [p for p in chosen if not p.is_active and (none_active or p.adapter in named or p.state != "DOWN")]
+        yield report(f"{HCA_VARIABLE} is {hca.value!r}{hca.origin}; this machine has {here}.", file=hca.file)
+
+
+def _unusable_ports(hca: str, rdma: Rdma) -> Iterator[Finding]:
+    """Judge the ports that this value of NCCL_IB_HCA selects."""
+    chosen = hca_choice(hca, rdma.ports)
+    inactive = [port for port in chosen if not port.is_active]
+    # A spare port without a cable is common, so a port counts only if it is named, has a link or leaves none.
+    named = {entry.lstrip("=").partition(":")[0] for entry in hca.split(",")}
+    down = [port for port in inactive if inactive == chosen or port.adapter in named or port.state != "DOWN"]
     if down:
         yield IB_PORT_DOWN.warning(", ".join(f"{port.name} is {port.state}" for port in down) + ".")
-    if not none_active and not rdma.has_device_files:
+    if inactive != chosen and not rdma.has_device_files:
         summary = f"Ports are active, but {DEVICE_FILES} has no uverbs file, so NCCL will use TCP."
         yield IB_VERBS_FAILURE.warning(summary).about("device files")

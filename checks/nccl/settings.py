@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Iterator, Mapping
+import re
+from typing import Iterator, Mapping, NamedTuple
 
 from ddpdoctor import (
     Case,
@@ -18,15 +18,14 @@ from ddpdoctor import (
     release,
 )
 
-from ..facts.env import Variables
+from ..facts.env import MIN_LIKENESS_OF_A_TYPO, Variables
 from ..facts.nccl_config import NcclSettings, Setting
 from ..network.socket_ifname import nccl_interface_findings
 from .known_names import NCCL_NAMES, OLD_TORCH_NAMES, OTHERS_NAMES, TORCH_NAMES
 
 FIRST_TORCH_WITH_NEW_NAMES = (2, 2)
-MIN_LIKENESS_OF_A_TYPO = 0.88
-USE_THE_ARGUMENT = "the timeout is an argument of init_process_group"
-INVENTED = dict.fromkeys(("NCCL_TIMEOUT", "NCCL_SOCKET_TIMEOUT", "TORCH_NCCL_TIMEOUT"), USE_THE_ARGUMENT)
+NAMES_BEFORE_2_2 = {f"TORCH_{name}": name for name in OLD_TORCH_NAMES}
+INVENTED_TIMEOUTS = ("NCCL_TIMEOUT", "NCCL_SOCKET_TIMEOUT", "TORCH_NCCL_TIMEOUT")
 # The default NCCL backend of these releases has neither a heartbeat monitor nor the old backend's checks.
 TORCHES_WITH_A_BARE_NCCL2 = ((2, 15), (2, 16))
 OF_THE_OLD_BACKEND = {
@@ -80,36 +79,40 @@ NCCL_NET_UNAVAILABLE = Problem(
 )
 
 
-@dataclass(frozen=True)
-class BadSetting:
+class BadSetting(NamedTuple):
     """A setting that has no effect, with the variables that would have the one that was meant."""
 
     name: str
     why: str
-    correction: Mapping[str, str] = field(default_factory=dict)
+    correction: Mapping[str, str] = {}
     is_certain: bool = True
 
 
 def _judge_setting(name: str, setting: Setting, torch: tuple[int, ...]) -> BadSetting | None:
     """Return what is wrong with one setting under this release of torch, or None."""
+    if name in INVENTED_TIMEOUTS:
+        return BadSetting(name, "is read by neither NCCL nor torch; the timeout is an argument of init_process_group")
+    if name in NCCL_NAMES:
+        digit = SWITCH_WORDS.get(setting.value.lower()) if name.endswith(("_DISABLE", "_ENABLE")) else None
+        why = f"is {setting.value!r}, and NCCL reads only numbers there"
+        return BadSetting(name, why, {name: digit}) if digit else None
+    if name not in TORCH_NAMES and name not in OLD_TORCH_NAMES:
+        return None if OTHERS_NAMES.fullmatch(name) else _unknown_setting(name, setting.value)
+    if setting.file:
+        return BadSetting(name, "is torch's setting, and only NCCL reads that file")
+    old_name = NAMES_BEFORE_2_2.get(name)
+    if old_name and () < torch < FIRST_TORCH_WITH_NEW_NAMES:
+        return BadSetting(name, f"is {old_name} before torch 2.2", {old_name: setting.value})
+    return None
+
+
+def _unknown_setting(name: str, value: str) -> BadSetting:
+    """Describe a name that nothing is known to read, with the name that was probably meant."""
     from difflib import get_close_matches
 
-    value, unprefixed = setting.value, name[len("TORCH_") :] if name.startswith("TORCH_") else name
-    if name in INVENTED:
-        return BadSetting(name, f"is read by neither NCCL nor torch; {INVENTED[name]}")
-    if name in NCCL_NAMES:
-        digit = SWITCH_WORDS.get(value.lower()) if name.endswith(("_DISABLE", "_ENABLE")) else None
-        return BadSetting(name, f"is {value!r}, and NCCL reads only numbers there", {name: digit}) if digit else None
-    if name in TORCH_NAMES or name in OLD_TORCH_NAMES:
-        if setting.file:
-            return BadSetting(name, "is torch's setting, and only NCCL reads that file")
-        if name != unprefixed and unprefixed in OLD_TORCH_NAMES and () < torch < FIRST_TORCH_WITH_NEW_NAMES:
-            return BadSetting(name, f"is {unprefixed} before torch 2.2", {unprefixed: value})
-        return None
-    if OTHERS_NAMES.fullmatch(name):
-        return None
     known = NCCL_NAMES | TORCH_NAMES
-    meant = [each for each in (unprefixed, f"TORCH_{name}", name.upper()) if each in known]
+    spellings = (re.sub("^TORCH_", "", name), f"TORCH_{name}", name.upper())
+    meant = [spelling for spelling in spellings if spelling in known]
     meant = meant or get_close_matches(name, sorted(known), n=1, cutoff=MIN_LIKENESS_OF_A_TYPO)
     if meant:
         return BadSetting(name, f"doesn't exist; {meant[0]} does", {meant[0]: value})
@@ -133,39 +136,44 @@ def _settings_of_the_old_backend(facts: Facts, torch: tuple[int, ...]) -> list[B
 def settings_are_read(facts: Facts) -> Iterator[Finding]:
     """Every NCCL setting has a name and a form that NCCL or torch reads."""
     nccl, torch = facts[NcclSettings], release(facts[Interpreter].packages.get("torch", "")) or ()
-    settings = nccl.settings
-    found = [bad for name, setting in settings.items() for bad in [_judge_setting(name, setting, torch)] if bad]
-    found += _settings_of_the_old_backend(facts, torch)
-    # Scripts that serve several releases set both names.
-    bad_settings = [
-        each for each in found if not each.correction or any(_is_new(each, name, nccl) for name in each.correction)
-    ]
-    bad_settings.sort(key=lambda bad: not bad.is_certain)
+    judged = [_judge_setting(name, setting, torch) for name, setting in nccl.settings.items()]
+    judged += _settings_of_the_old_backend(facts, torch)
+    bad_settings = [bad for bad in judged if bad and not _is_also_set_correctly(bad, nccl)]
+    if bad_settings or nccl.bad_lines:
+        yield _ignored(sorted(bad_settings, key=lambda bad: not bad.is_certain), nccl)
+    if torch >= FIRST_TORCH_WITH_NEW_NAMES:
+        yield from _renamed(nccl)
+
+
+def _is_also_set_correctly(bad: BadSetting, nccl: NcclSettings) -> bool:
+    """Whether the right name is set beside the wrong name, as scripts do that serve several releases."""
+    return any(name != bad.name and name in nccl.settings for name in bad.correction)
+
+
+def _ignored(bad_settings: list[BadSetting], nccl: NcclSettings) -> Finding:
     sentences = [f"{place} is not a plain NAME=value." for place in nccl.bad_lines]
-    sentences += [f"{bad.name}{settings[bad.name].origin} {bad.why}." for bad in bad_settings]
-    certain = [bad for bad in bad_settings if bad.is_certain]
+    files = list(nccl.bad_files)
     env: dict[str, str | None] = {}
-    for bad in certain:
-        env.update({} if settings[bad.name].file else {bad.name: None, **bad.correction})
-    files = [place.rpartition(", line")[0] for place in nccl.bad_lines]
-    files += filter(None, (settings[bad.name].file for bad in certain))
-    if sentences:
-        # Frameworks do read some of the names that NCCL lacks, so only one with a correction is a warning.
-        matters = nccl.bad_lines or any(bad.correction or settings[bad.name].file for bad in certain)
-        yield NCCL_SETTING_IGNORED.finding(
-            "warning" if matters else "info", *sentences, env=env, files=files, advice="correct the settings."
-        )
-    old = [name for name in settings if name in OLD_TORCH_NAMES and f"TORCH_{name}" not in settings]
-    old = [name for name in old if not settings[name].file]
-    if old and torch >= FIRST_TORCH_WITH_NEW_NAMES:
-        renamed = {**dict.fromkeys(old), **{f"TORCH_{name}": nccl.value(name) for name in old}}
+    for bad in bad_settings:
+        setting = nccl.settings[bad.name]
+        sentences.append(f"{bad.name}{setting.origin} {bad.why}.")
+        if bad.is_certain and setting.file:
+            files.append(setting.file)
+        elif bad.is_certain:
+            env.update({bad.name: None, **bad.correction})
+    # Frameworks do read some of the names that NCCL lacks, so a variable is a warning only if it has a correction.
+    matters = files or any(bad.correction for bad in bad_settings)
+    report = NCCL_SETTING_IGNORED.warning if matters else NCCL_SETTING_IGNORED.info
+    return report(*sentences, env=env, files=files, advice="correct the settings.")
+
+
+def _renamed(nccl: NcclSettings) -> Iterator[Finding]:
+    variables = [name for name, setting in nccl.settings.items() if not setting.file]
+    old = [name for name in variables if name in OLD_TORCH_NAMES and f"TORCH_{name}" not in nccl.settings]
+    if old:
+        env = {**dict.fromkeys(old), **{f"TORCH_{name}": nccl.value(name) for name in old}}
         sentences = [f"{name} is now TORCH_{name}." for name in old]
-        yield NCCL_SETTING_RENAMED.info(*sentences, env=renamed, advice="use the new names.")
-
-
-def _is_new(bad: BadSetting, name: str, nccl: NcclSettings) -> bool:
-    """Whether a correction's `name` is not already set beside the bad setting."""
-    return name == bad.name or name not in nccl.settings
+        yield NCCL_SETTING_RENAMED.info(*sentences, env=env, advice="use the new names.")
 
 
 @check("network.nccl-conf")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Iterator, Mapping
 
 from ddpdoctor import Facts, Finding, Problem, Trial, check
 
 from ..facts.env import Variables
-from ..facts.nccl_config import NcclSettings, Setting
+from ..facts.nccl_config import NcclSettings, Setting, settings_against_p2p
 from ..facts.placement import Placement, gpus_of_the_job
 from ..facts.rdma import Rdma, settings_against_rdma
 from .settings import fix_nccl_settings
@@ -30,27 +30,28 @@ def _settings_that_force_tcp(facts: Facts) -> list[str]:
     return [] if has_a_faster_network else names
 
 
-def _costs(facts: Facts, settings: dict[str, Setting]) -> Iterator[tuple[str, str]]:
-    """Yield each setting that costs speed, with its cost. One costs nothing if the machine lacks what it turns off."""
-    gpus, value = gpus_of_the_job(facts), {name: setting.value.upper() for name, setting in settings.items()}.get
-    several = len(facts[Placement].cards) > 1
-    has_nvlink = several and any(gpu.nvlinks for gpu in gpus)
-    if has_nvlink and value("NCCL_P2P_DISABLE") == "1":
-        yield "NCCL_P2P_DISABLE", "keeps NCCL off this machine's NVLinks"
-    if has_nvlink and value("NCCL_P2P_LEVEL") in ("LOC", "0"):
-        yield "NCCL_P2P_LEVEL", "keeps NCCL off this machine's NVLinks"
-    if len(gpus) > 2 and value("NCCL_NVLS_ENABLE") == "0" and all(gpu.fabric == "ready" for gpu in gpus):
+def _transports_turned_off(facts: Facts, values: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield each setting that turns off a path which this machine has, with its cost."""
+    gpus, several = gpus_of_the_job(facts), len(facts[Placement].cards) > 1
+    if several and any(gpu.nvlinks for gpu in gpus):
+        for name in settings_against_p2p(facts[NcclSettings]):
+            yield name, "keeps NCCL off this machine's NVLinks"
+    if len(gpus) > 2 and values.get("NCCL_NVLS_ENABLE") == "0" and all(gpu.fabric == "ready" for gpu in gpus):
         yield "NCCL_NVLS_ENABLE", "keeps the NVSwitches from doing the sums"
-    if several and not has_nvlink and value("NCCL_SHM_DISABLE") == "1":
+    if several and not any(gpu.nvlinks for gpu in gpus) and values.get("NCCL_SHM_DISABLE") == "1":
         yield "NCCL_SHM_DISABLE", "sends data between GPUs without P2P through the network stack"
     for name in _settings_that_force_tcp(facts):
         yield name, "makes NCCL use TCP, though an RDMA port is active"
-    subsystems = set((value("NCCL_DEBUG_SUBSYS") or "").split(","))
-    if value("NCCL_DEBUG") in ("INFO", "TRACE") and subsystems & {"ALL", "COLL"}:
+
+
+def _debugging_turned_on(values: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield each setting that slows every step on any machine, with its cost."""
+    subsystems = set(values.get("NCCL_DEBUG_SUBSYS", "").split(","))
+    if values.get("NCCL_DEBUG") in ("INFO", "TRACE") and subsystems & {"ALL", "COLL"}:
         yield "NCCL_DEBUG_SUBSYS", "logs every collective"
-    if value("CUDA_LAUNCH_BLOCKING") == "1":
+    if values.get("CUDA_LAUNCH_BLOCKING") == "1":
         yield "CUDA_LAUNCH_BLOCKING", "waits for every kernel, so nothing overlaps with communication"
-    if value("TORCH_DISTRIBUTED_DEBUG") == "DETAIL":
+    if values.get("TORCH_DISTRIBUTED_DEBUG") == "DETAIL":
         yield "TORCH_DISTRIBUTED_DEBUG", "adds a check over Gloo to every collective"
 
 
@@ -61,7 +62,8 @@ def no_setting_costs_speed(facts: Facts) -> Iterator[Finding]:
         return
     settings = {name: Setting(value) for name, value in facts[Variables].values.items()}
     settings.update(facts[NcclSettings].settings)
-    costs = dict(_costs(facts, settings))
+    values = {name: setting.value.upper() for name, setting in settings.items()}
+    costs = dict([*_transports_turned_off(facts, values), *_debugging_turned_on(values)])
     if costs:
         yield NCCL_SLOW_SETTING.warning(
             *(f"{name}={settings[name].value}{settings[name].origin} {cost}." for name, cost in costs.items()),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Literal, Mapping
+from typing import Iterator, Mapping
 
 from ddpdoctor import (
     LOOPBACK,
@@ -166,23 +166,33 @@ def launcher_variables_agree(facts: Facts) -> Iterator[Finding]:
     port = values.get("MASTER_PORT", "")
     if job.master_port is None and without_strays(port) and port_number(without_strays(port)) is None:
         yield INVALID_LAUNCHER_ENV.error(f"MASTER_PORT is {port!r}.", bad_port=True).at("store").about("MASTER_PORT")
-    numbers = {name: whole_number(values[name]) for name in NUMBERS if values.get(name)}
-    faults = [f"{name} is {values[name]!r}, which is no number." for name, number in numbers.items() if number is None]
-    faults += _out_of_range({name: number for name, number in numbers.items() if number is not None})
-    given = {**values, "MASTER_ADDR": job.master_addr, "MASTER_PORT": job.master_port or port}
-    missing = [name for name in LAUNCHERS_OWN if not given.get(name)]
-    # Lightning is given WORLD_SIZE and NODE_RANK, and works out RANK itself.
-    begun = [name for name in ("RANK", "WORLD_SIZE") if name in numbers and "NODE_RANK" not in numbers]
+    faults = list(_bad_numbers(values))
     if faults:
         yield INVALID_LAUNCHER_ENV.error(" ".join(faults)).about(*NUMBERS)
-    elif begun and missing and job.place is None:
+    elif job.place is None:
+        yield from _missing({**values, "MASTER_ADDR": job.master_addr, "MASTER_PORT": job.master_port or port})
+
+
+def _missing(given: Mapping[str, object]) -> Iterator[Finding]:
+    """Yield a finding if some of the launcher's variables are set, and not all."""
+    begun = [name for name in ("RANK", "WORLD_SIZE") if given.get(name)]
+    missing = [name for name in LAUNCHERS_OWN if not given.get(name)]
+    # Lightning is given WORLD_SIZE and NODE_RANK, and works out RANK itself.
+    if begun and missing and not given.get("NODE_RANK"):
         # A script that spawns its own ranks passes each its rank.
-        severity: Literal["error", "warning"] = "warning" if missing == ["RANK"] else "error"
-        summary = f"Set: {', '.join(begun)}. Not set: {', '.join(missing)}."
-        yield MISSING_LAUNCHER_ENV.finding(severity, summary).about(*missing)
+        report = MISSING_LAUNCHER_ENV.warning if missing == ["RANK"] else MISSING_LAUNCHER_ENV.error
+        yield report(f"Set: {', '.join(begun)}. Not set: {', '.join(missing)}.").about(*missing)
 
 
-def _out_of_range(numbers: Mapping[str, int]) -> Iterator[str]:
+def _bad_numbers(values: Mapping[str, str]) -> Iterator[str]:
+    """Yield a sentence for each rank or size that is no number, or is out of range."""
+    numbers = {}
+    for name in filter(values.get, NUMBERS):
+        number = whole_number(values[name])
+        if number is None:
+            yield f"{name} is {values[name]!r}, which is no number."
+        else:
+            numbers[name] = number
     if numbers.get("WORLD_SIZE", 1) < 1:
         yield f"WORLD_SIZE is {numbers['WORLD_SIZE']}."
     # LOCAL_RANK=-1 is how many scripts say "not distributed".

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Iterator, Sequence
+from typing import Iterator, Literal, Sequence
 
 from ddpdoctor import (
     LOOPBACK,
@@ -35,6 +35,7 @@ from ..remedies.permanent import edit_the_code, upgrade_steps
 from ..remedies.rendezvous import file_store, unused_port
 
 USE_LIBUV = EnvVar("USE_LIBUV", read_after_import=True, peers_may_set=True)
+LIBUV_OFF = Change(env={"USE_LIBUV": "0"})
 NO_TORCHRUN = Caveat(
     "Ready without torchrun", Step("torchrun will fail. Start it with:", code=("ddpdoctor run --fix -- torchrun ...",))
 )
@@ -45,57 +46,64 @@ def _fix_libuv_not_built(case: Case) -> Iterator[Remedy]:
 
     Details: `only_torchrun`, whether the job works as it is and would fail only under torchrun.
     """
-    under_torchrun = case.job.launcher_info.serves_store
+    under_torchrun, only_torchrun = case.job.launcher_info.serves_store, case.details.get("only_torchrun")
     static = Change(launcher="torchrun", launcher_args={"--master-port": str(unused_port(case))})
     with_torchrun = Change() if under_torchrun else static
-    yield from patching(case, NO_LIBUV, with_torchrun if case.details.get("only_torchrun") else None)
-    # torch's message recommends the variable, so under torchrun it is tried too, to be shown for what it is.
-    if not case.details.get("only_torchrun") and (not under_torchrun or (case.live and not case.job.can_be_patched)):
-        yield Remedy(
-            "set USE_LIBUV=0." + ("" if under_torchrun else " That is for jobs without torchrun."),
-            kind="workaround",
-            change=Change(env={"USE_LIBUV": "0"}),
-        )
-    if case.live and not (under_torchrun or case.details.get("only_torchrun") or case.job.nnodes > 1):
-        yield Remedy("let the ranks meet in a file.", "workaround", Change(init_method=file_store(case)), guess=True)
-    in_a_file = {"--rdzv-backend": "c10d", "--rdzv-conf": "store_type=file", "--local-addr": LOOPBACK}
-    # Either would name the file. Where the command is unknown, it may have them.
-    rivals, is_unknown = ("--standalone", "--rdzv-endpoint"), not (case.live and under_torchrun)
-    dropped = [flag for flag in rivals if flag in case.job.launcher_args or (is_unknown and case.flag(flag))]
-    if case.launcher.name == "accelerate" and "--standalone" in dropped:  # It chose that, since its port is busy.
-        in_a_file["--master-port"] = str(unused_port(case))
+    yield from patching(case, NO_LIBUV, with_torchrun if only_torchrun else None)
+    if not only_torchrun:
+        yield from _for_the_ranks_own_store(case)
     if case.job.nnodes == 1:
-        yield Remedy(
-            "under torchrun, have it meet in a file.",
-            kind="workaround",
-            change=Change(
-                env={"USE_LIBUV": "0", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
-                launcher_args={**in_a_file, **dict.fromkeys(dropped)},
-            ),
-            when=with_torchrun,
-            steps=offer_to_fix(case),
-        )
+        summary = "under torchrun, have it meet in a file."
+        yield Remedy(summary, "workaround", _torchrun_in_a_file(case), offer_to_fix(case), when=with_torchrun)
     yield from do_without_a_launcher(case)
     summary = "upgrade to torch 2.16 or newer, whose Windows wheel has libuv."
     # Only Windows' wheels lack it.
     yield upgrade_torch(replace(case, system=case.system or "Windows"), summary, at_least="2.16", has_workaround=True)
 
 
+def _for_the_ranks_own_store(case: Case) -> Iterator[Remedy]:
+    """Yield the workarounds for the store that init_process_group makes."""
+    if not case.job.launcher_info.serves_store:
+        yield Remedy("set USE_LIBUV=0. That is for jobs without torchrun.", "workaround", LIBUV_OFF)
+        if case.live and case.job.nnodes == 1:
+            change = Change(init_method=file_store(case))
+            yield Remedy("let the ranks meet in a file.", "workaround", change, guess=True)
+    elif case.live and not case.job.can_be_patched:
+        # torch's message recommends the variable, so under torchrun it is tried too, to be shown for what it is.
+        yield Remedy("set USE_LIBUV=0.", "workaround", LIBUV_OFF)
+
+
+def _torchrun_in_a_file(case: Case) -> Change:
+    """Return the Change with which torchrun makes no TCP store, on one node."""
+    flags = {"--rdzv-backend": "c10d", "--rdzv-conf": "store_type=file", "--local-addr": LOOPBACK}
+    # Either would name the file. Where the command is unknown, it may have them.
+    rivals, is_unknown = ("--standalone", "--rdzv-endpoint"), not (case.live and case.job.launcher_info.serves_store)
+    dropped = [flag for flag in rivals if flag in case.job.launcher_args or (is_unknown and case.flag(flag))]
+    if case.launcher.name == "accelerate" and "--standalone" in dropped:  # It chose that, since its port is busy.
+        flags["--master-port"] = str(unused_port(case))
+    env = {**LIBUV_OFF.env, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    return Change(env=env, launcher_args={**flags, **dict.fromkeys(dropped)})
+
+
 def _do_without_the_patch(case: Case, fired: Sequence[Firing]) -> Iterator[Step | Change]:
     """Reach each store that was patched in the way that its maker allows."""
-    by_ranks = [each for each in fired if each.details["made_by"] == "torch.distributed.rendezvous"]
-    by_launcher = [each for each in fired if each.location is None and ".elastic." in str(each.details["made_by"])]
-    others = [each for each in fired if each not in (*by_ranks, *by_launcher)]
-    changes = (remedy.change for remedy in _fix_libuv_not_built(case) if remedy.change)
-    in_a_file = next((change for change in changes if change.launcher_args), None)
-    if (by_launcher and in_a_file is None) or any(each.called or each.location is None for each in others):
+    makers = [_maker_of(firing) for firing in fired]
+    if "library" in makers or ("launcher" in makers and case.job.nnodes > 1):
         yield from upgrade_steps(case, "2.16")
         return
-    yield from edit_the_code(case, others)
-    if by_launcher and in_a_file:
-        yield in_a_file
-    elif by_ranks:
-        yield Change(env={"USE_LIBUV": "0"})
+    yield from edit_the_code(case, [firing for firing in fired if _maker_of(firing) == "script"])
+    if "launcher" in makers:
+        yield _torchrun_in_a_file(case)
+    elif "init_process_group" in makers:
+        yield LIBUV_OFF
+
+
+def _maker_of(store: Firing) -> Literal["init_process_group", "launcher", "library", "script"]:
+    if store.details["made_by"] == "torch.distributed.rendezvous":
+        return "init_process_group"
+    if store.location is None and ".elastic." in str(store.details["made_by"]):
+        return "launcher"
+    return "library" if store.called or store.location is None else "script"
 
 
 OWN_STORE = EnvVar("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", read_after_import=True)
@@ -122,7 +130,7 @@ LIBUV_NOT_BUILT = Problem(
 def store_can_be_made(facts: Facts) -> Iterator[Finding]:
     """The TCP store doesn't ask for a libuv that is missing."""
     build, job = facts[TorchBuild], facts.job
-    if "libuv support" not in (build.store_error or ""):
+    if not build.lacks_libuv:
         return
     in_url = re.search(r"[?&]use_libuv=(\w*)", job.init.query)
     default = "0" if build.release >= (2, 7) and facts[Interpreter].system == "Windows" else "1"

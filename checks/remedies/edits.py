@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import bisect
-import difflib
 import itertools
 import tokenize
 import warnings
@@ -24,7 +23,7 @@ class Unsafe(Exception):
     """The code is not such that an edit is sure to be right, so the advice has to be given in words."""
 
 
-class Edit(NamedTuple):
+class TextEdit(NamedTuple):
     """New text for the characters from `start` to `end` of a file."""
 
     start: int
@@ -35,21 +34,23 @@ class Edit(NamedTuple):
 class EditedFile:
     """A Python file and the edits that were accepted for it. Any method may raise `Unsafe`."""
 
-    def __init__(self, source: str | PythonSource) -> None:
-        """`source` is the file, or its path."""
+    def __init__(self, source: PythonSource) -> None:
+        self.source = source
+        self._lines = self.source.lines
+        self._edits: list[TextEdit] = []
+        self._rebound: dict[str, bool] = {}
+
+    @classmethod
+    def read(cls, path: str) -> EditedFile:
+        """Read a file as Python does, if it is valid."""
         try:
-            if isinstance(source, str):
-                with tokenize.open(source) as file:
-                    source = PythonSource(source, "python", file.read(), Project())
-            self.source = source
-            with warnings.catch_warnings():
+            with tokenize.open(path) as file, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self.nodes = list(self.source.parents)
+                source = PythonSource(path, "python", file.read(), Project())
+                source.tree  # noqa: B018
         except (OSError, SyntaxError, ValueError) as error:
             raise Unsafe from error
-        self._lines = self.source.lines
-        self._edits: list[Edit] = []
-        self._rebound: dict[str, bool] = {}
+        return cls(source)
 
     def call_at(self, line: int, *names: str) -> ast.Call:
         """The one call of such a function that spans the line. Pythons differ in which line a frame shows."""
@@ -58,12 +59,14 @@ class EditedFile:
             raise Unsafe
         return calls[0]
 
-    def replace(self, node: ast.expr, text: str) -> Edit:
+    def replace(self, node: ast.expr, text: str) -> TextEdit:
         """Put other text in a node's place."""
         start = self._offset(node.lineno, node.col_offset)
-        return Edit(start, start + len(self.source.segment(node)), text)
+        return TextEdit(start, start + len(self.source.segment(node)), text)
 
-    def set_argument(self, call: ast.Call, name: str, position: int | None, value: str, given: Sequence[str]) -> Edit:
+    def set_argument(
+        self, call: ast.Call, name: str, position: int | None, value: str, given: Sequence[str] = ()
+    ) -> TextEdit:
         """Give a call's parameter this value. `given` are those that it got as it ran, through * and ** too."""
         node = self.argument(call, name, position, given)
         if node:
@@ -71,7 +74,7 @@ class EditedFile:
         marked = "\n".join(self.source.with_arguments(call, PLACEHOLDER)).partition(PLACEHOLDER)[0]
         comma = ", " if call.args or call.keywords else ""
         at = self._offset(call.lineno) + len(marked) - len(comma)
-        return Edit(at, at, f"{comma}{name}={value}")
+        return TextEdit(at, at, f"{comma}{name}={value}")
 
     def argument(self, call: ast.Call, name: str, position: int | None, given: Sequence[str]) -> ast.expr | None:
         """What a call writes for a parameter, or None if it gives nothing."""
@@ -85,30 +88,24 @@ class EditedFile:
         """The statement that a node is part of."""
         return next(each for each, _ in self.source.ancestors(node) if isinstance(each, ast.stmt))
 
-    def insert_above(self, statement: ast.stmt, *lines: str) -> Edit:
+    def insert_above(self, statement: ast.stmt, *lines: str) -> TextEdit:
         """Put lines above a statement, at its depth."""
         line, at = self._lines[statement.lineno - 1], self._offset(statement.lineno)
         indent = line[: statement.col_offset]
-        continues = self._lines[statement.lineno - 2 : statement.lineno - 1] and self._lines[
-            statement.lineno - 2
-        ].endswith("\\")
-        if (
-            indent.strip(" \t")
-            or continues
-            or line.lstrip().startswith("elif")
-            or getattr(statement, "decorator_list", None)
-        ):
+        continues = statement.lineno > 1 and self._lines[statement.lineno - 2].endswith("\\")
+        is_first_on_its_line = not indent.strip(" \t") and not continues
+        if not is_first_on_its_line or line.lstrip().startswith("elif") or getattr(statement, "decorator_list", None):
             raise Unsafe
-        return Edit(at, at, "".join(f"{indent}{each}\n" for each in lines))
+        return TextEdit(at, at, "".join(f"{indent}{each}\n" for each in lines))
 
-    def indent(self, first: ast.stmt, last: ast.stmt) -> Iterator[Edit]:
+    def indent(self, first: ast.stmt, last: ast.stmt) -> Iterator[TextEdit]:
         """Move the lines of these statements one level in."""
         for number in range(first.lineno, (last.end_lineno or last.lineno) + 1):
             at = self._offset(number) + first.col_offset
             if self._lines[number - 1].strip():
                 if self._lines[number - 1][: first.col_offset].strip(" "):
                     raise Unsafe
-                yield Edit(at, at, "    ")
+                yield TextEdit(at, at, "    ")
 
     def name_for(self, module: str, node: ast.expr) -> str | None:
         """How code at that node can name a module, through an import that nothing shadows there."""
@@ -121,7 +118,7 @@ class EditedFile:
                         names.append(name + module[len(meaning) :])
         return min(names, key=len, default=None)
 
-    def imported(self, module: str, node: ast.expr) -> tuple[str, list[Edit]]:
+    def imported(self, module: str, node: ast.expr) -> tuple[str, list[TextEdit]]:
         """A name for a module at that node, and the import that has to be added for it, if any."""
         name = self.name_for(module, node)
         if name:
@@ -134,7 +131,7 @@ class EditedFile:
         """Whether any variable, parameter, function or class of the file has this name."""
         return any(not isinstance(node, ast.alias) for node in self._nodes_by_name.get(name, ()))
 
-    def accept(self, edits: Iterable[Edit]) -> None:
+    def accept(self, edits: Iterable[TextEdit]) -> None:
         """Take all of these edits, or none if they clash with earlier ones or leave no valid Python."""
         combined = list(dict.fromkeys([*self._edits, *edits]))
         try:
@@ -147,9 +144,11 @@ class EditedFile:
 
     def steps(self) -> list[Step]:
         """A step for each run of changed lines. If lines move, the last comes first, so that the numbers hold."""
+        from difflib import SequenceMatcher
+
         old, new = self._lines, self._text_with(self._edits).split("\n")
         steps = []
-        for kind, first, end, new_first, new_end in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
+        for kind, first, end, new_first, new_end in SequenceMatcher(None, old, new, False).get_opcodes():
             if kind == "equal":
                 continue
             if first == end or new_first == new_end:  # Only lines that exist can be named, and something must be left.
@@ -162,14 +161,14 @@ class EditedFile:
             steps += steps_for_edit(self.source.name, first + 1, before, after)
         return steps if len(old) == len(new) else steps[::-1]
 
-    def lines_with(self, edits: Sequence[Edit]) -> tuple[int, int, tuple[str, ...]]:
+    def lines_with(self, edits: Sequence[TextEdit]) -> tuple[int, int, tuple[str, ...]]:
         """The first and the last line that these edits touch, and what those lines become."""
         first = bisect.bisect_right(self._line_starts, min(edits).start)
         last = bisect.bisect_right(self._line_starts, max(edit.end for edit in edits))
         new = self._text_with(edits, self._line_starts[first - 1], self._line_starts[last] - 1)
         return first, last, tuple(new.split("\n"))
 
-    def _text_with(self, edits: Iterable[Edit], start: int = 0, end: int | None = None) -> str:
+    def _text_with(self, edits: Iterable[TextEdit], start: int = 0, end: int | None = None) -> str:
         text, done, parts = self.source.text, start, []
         for edit in sorted(edits, key=lambda each: (each.start, each.end)):
             if edit.start < done:
@@ -194,7 +193,7 @@ class EditedFile:
     def _nodes_by_name(self) -> dict[str | None, list[ast.AST]]:
         """The variables, parameters, definitions and imports."""
         found: dict[str | None, list[ast.AST]] = defaultdict(list)
-        for node in self.nodes:
+        for node in self.source.parents:
             field = "id" if isinstance(node, ast.Name) else "arg" if isinstance(node, ast.arg) else "name"
             found[_bound_by(node) if isinstance(node, ast.alias) else getattr(node, field, None)].append(node)
         return found
@@ -215,6 +214,12 @@ class EditedFile:
     def _meaning_of(self, alias: ast.alias) -> str:
         package = getattr(self.source.parents[alias], "module", None)
         return f"{package}.{alias.name}" if package else alias.name if alias.asname else _bound_by(alias)
+
+
+def has_unpacking(call: ast.Call) -> bool:
+    """Whether a call has * or ** among its arguments, and so may give any parameter."""
+    has_stars = any(isinstance(node, ast.Starred) for node in call.args)
+    return has_stars or any(keyword.arg is None for keyword in call.keywords)
 
 
 def _bound_by(alias: ast.alias) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
 from typing import Callable, Iterator, Literal, Mapping, NamedTuple
 
 from ddpdoctor import Case, Change, Firing, Patch, Remedy, Step
@@ -19,22 +18,18 @@ class Argument(NamedTuple):
     position: int | None = None
 
 
-@dataclass(frozen=True)
-class BackendSetting:
+class BackendSetting(NamedTuple):
     """How a range of a framework's versions is told to use Gloo. Other versions ignore it without a word."""
 
     how: str
     """The rest of a sentence that starts with the framework's name."""
     code: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = {}
     since: tuple[int, ...] = ()
     before: tuple[int, ...] = ()
     argument: Argument | None = None
-
-    @property
-    def needs_a_launcher(self) -> bool:
-        """Whether Gloo may be named only where a launcher started the process."""
-        return any(IF_LAUNCHED in line for line in self.code)
+    needs_a_launcher: bool = False
+    """Gloo may be named only where a launcher started the process."""
 
     def covers(self, version: tuple[int, ...]) -> bool:
         return self.since <= version and (not self.before or version < self.before)
@@ -52,8 +47,7 @@ class Snippet(NamedTuple):
     since: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
-class Framework:
+class Framework(NamedTuple):
     """A training framework, with the code for each setting that it has of its own, newest first."""
 
     name: str
@@ -94,8 +88,7 @@ LIGHTNING = Framework(
 )
 # A framework comes before those that it builds on, since the job's code then calls only the first.
 FRAMEWORKS = (
-    replace(
-        LIGHTNING,
+    LIGHTNING._replace(
         packages=("pytorch-lightning",),
         backend=(
             BackendSetting(NO_SETTING, before=(1, 2)),
@@ -124,6 +117,7 @@ FRAMEWORKS = (
                 ("import os", f"TrainingArguments(ddp_backend={IF_LAUNCHED})"),
                 since=(4, 29),
                 argument=Argument(("TrainingArguments", "Seq2SeqTrainingArguments"), "ddp_backend"),
+                needs_a_launcher=True,
             ),
         ),
         timeout=(Snippet("TrainingArguments(ddp_timeout=7200)", since=(4, 22)),),
@@ -150,6 +144,7 @@ FRAMEWORKS = (
                 ),
                 since=(0, 19),
                 argument=Argument(("InitProcessGroupKwargs",), "backend", 0),
+                needs_a_launcher=True,
             ),
         ),
         timeout=(

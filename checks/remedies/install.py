@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from dataclasses import dataclass, replace
-from typing import Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from ddpdoctor import Case, Interpreter, Remedy, SharedFix, Step, release
 
@@ -60,20 +60,24 @@ class TorchNeed(SharedFix):
         needs = list(asked.values())
         same = _same_wheel_again(needs)
         if same:
-            return Remedy(self.summary, steps=(*_also_cures(code, list(asked)), *same))
+            return Remedy(self.summary, steps=(*_also_fixes(code, list(asked)), *same))
         machine = _machine_for(needs)
         cuda = any(need.cuda for need in needs) or _has_nvidia_gpus(self.case) is not False
         unlisted = next(_beyond_the_tables(self.case, machine, cuda), None)
         if unlisted:
             crash = [Step(f"On Windows, {CRASH}.")] if cuda and machine.system == "Windows" else []
             return Remedy(self.summary, steps=(Step(f"{unlisted}, so take the command from {SELECTOR}"), *crash))
+        return self._from_the_tables(code, asked, machine, cuda)
+
+    def _from_the_tables(self, code: str, asked: Mapping[str, TorchNeed], machine: Machine, cuda: bool) -> Remedy:
+        needs = list(asked.values())
         wheel = _choose(needs, machine, cuda)
         if wheel is None or not self.accepts(wheel.series):
             others = [other for other, need in asked.items() if other != code and not need.has_workaround]
             return _without_a_wheel(self, machine, cuda, others if self.has_workaround or wheel else [])
-        cured = [each for each, need in asked.items() if need.accepts(wheel.series)]
+        fixed = [other for other, need in asked.items() if need.accepts(wheel.series)]
         steps = (
-            *_also_cures(code, cured),
+            *_also_fixes(code, fixed),
             *_about_the_crash(self.case, wheel, cuda),
             *_steps(self.case, wheel, machine, any(need.reinstall for need in needs)),
         )
@@ -109,26 +113,32 @@ def install_fitting_build(case: Case, summary: str) -> Remedy:
 
 
 def machine_of(case: Case) -> Machine:
-    """Describe the machine that a wheel has to suit, from the details where they tell, and else from the facts.
-
-    Details: `driver_cuda`, as "11.7" or "11070"; `capabilities`, as tuples; `capability`, as "8.6" or "86".
-    """
+    """Describe the machine that a wheel has to suit, from the details where they tell, and else from the facts."""
     gpus, host = case.facts.get(Gpus) or Gpus(), case.facts.get(Host)
     python = case.facts.get(Interpreter)  # The case's own packages may be only those that the job uses.
-    driver = str(case.details.get("driver_cuda") or gpus.cuda_version or "")
-    capabilities = case.details.get("capabilities") or [gpu.capability for gpu in gpus.gpus if gpu.capability]
-    if "capability" in case.details:
-        capabilities = [divmod(int(case.details["capability"].replace(".", "")), 10)]
     return Machine(
         system=case.system,
         processor=host.machine if host else "",
         glibc=_glibc() if case.live and case.system == "Linux" else (),
         python=(release(case.python_version) or ())[:2],
-        driver_cuda=release(cuda_version_of(int(driver)) if driver.isdecimal() else driver) or (),
-        capabilities=tuple(capabilities),
+        driver_cuda=_driver_cuda(case.details, gpus),
+        capabilities=_capabilities(case.details, gpus),
         macos=(release(host.name.partition("macOS ")[2]) or ()) if host else (),
         companions=tuple(name for name in COMPANIONS if name in case.packages or (python and name in python.packages)),
     )
+
+
+def _driver_cuda(details: Mapping[str, Any], gpus: Gpus) -> Version:
+    """Details: `driver_cuda`, as "11.7" or "11070"."""
+    driver = str(details.get("driver_cuda") or gpus.cuda_version or "")
+    return release(cuda_version_of(int(driver)) if driver.isdecimal() else driver) or ()
+
+
+def _capabilities(details: Mapping[str, Any], gpus: Gpus) -> tuple[Version, ...]:
+    """Details: `capability`, as "8.6" or "86"; or `capabilities`, as tuples."""
+    if "capability" in details:
+        return (divmod(int(details["capability"].replace(".", "")), 10),)
+    return tuple(details.get("capabilities") or (gpu.capability for gpu in gpus.gpus if gpu.capability))
 
 
 def is_for_other_gpus(case: Case) -> bool:
@@ -222,8 +232,8 @@ def _beyond_the_tables(case: Case, machine: Machine, cuda: bool) -> Iterator[str
             yield f"{what} {_dotted(version)} is newer than ddpdoctor's tables"
 
 
-def _also_cures(code: str, cured: Sequence[str]) -> Iterator[Step]:
-    others = [each for each in cured if each != code]
+def _also_fixes(code: str, fixed: Sequence[str]) -> Iterator[Step]:
+    others = [other for other in fixed if other != code]
     if others:
         yield Step(f"This one install also cures {' and '.join(others)}.")
 

@@ -10,8 +10,9 @@ import ast
 from typing import Iterator, Sequence
 
 from ddpdoctor import Case, Firing, Step
+from ddpdoctor.scan import PythonSource
 
-from .edits import Edit, EditedFile, Unsafe
+from .edits import EditedFile, TextEdit, Unsafe, has_unpacking
 from .frameworks import IF_LAUNCHED, Framework, backend_settings, framework_called, gloo_steps_for
 from .install import upgrade_torch
 from .rendezvous import file_store
@@ -40,7 +41,7 @@ def edit_the_code(case: Case, fired: Sequence[Firing]) -> Iterator[Step]:
             if firing.location is None:
                 raise Unsafe
             path = firing.location.path
-            file = files[path] = files.get(path) or EditedFile(path)
+            file = files[path] = files.get(path) or EditedFile.read(path)
             file.accept(_edits(case, file, firing, firing.location.line, gloo))
         except Unsafe:
             in_words += _in_words(case, firing, gloo)
@@ -58,11 +59,6 @@ def upgrade_steps(case: Case, at_least: str) -> list[Step]:
     return [Step(upgrade.summary, upgrade.commands), *upgrade.steps]
 
 
-def _place_of(firing: Firing) -> str:
-    """Word where a patch fired, as the subject of a sentence."""
-    return f"{firing.location.path}:{firing.location.line}" if firing.location else "The job"
-
-
 def _needs_a_file(firing: Firing) -> bool:
     return "from_variables" in firing.details
 
@@ -74,7 +70,7 @@ def _follows_the_default_group(firing: Firing) -> bool:
     return firing.call == "barrier" and bool(firing.through)
 
 
-def _edits(case: Case, file: EditedFile, firing: Firing, line: int, gloo: str) -> Iterator[Edit]:
+def _edits(case: Case, file: EditedFile, firing: Firing, line: int, gloo: str) -> Iterator[TextEdit]:
     if firing.through:
         framework = framework_called(firing)
         if framework is None or firing.call != "init_process_group" or _needs_a_file(firing):
@@ -90,7 +86,7 @@ def _edits(case: Case, file: EditedFile, firing: Firing, line: int, gloo: str) -
         call = file.call_at(line, firing.call)
         yield file.set_argument(call, "use_libuv", 8, "False", firing.details["given"])
     elif _needs_a_file(firing):
-        yield from _meet_in_a_file(case, file, file.call_at(line, firing.call), firing)
+        yield from _use_a_file_store(case, file, file.call_at(line, firing.call), firing)
     else:
         yield from _use_gloo(file, file.call_at(line, firing.call), firing, gloo)
 
@@ -102,7 +98,7 @@ def _dist_at(file: EditedFile, call: ast.Call) -> str | None:
     return file.name_for(DIST, call)
 
 
-def _use_gloo(file: EditedFile, call: ast.Call, firing: Firing, gloo: str) -> Iterator[Edit]:
+def _use_gloo(file: EditedFile, call: ast.Call, firing: Firing, gloo: str) -> Iterator[TextEdit]:
     """Name Gloo, and leave out what only NCCL takes, where there is no NCCL."""
     values = {"backend": gloo} if "backend" in firing.details else {}
     dist, given = _dist_at(file, call), firing.details["given"]
@@ -117,7 +113,7 @@ def _use_gloo(file: EditedFile, call: ast.Call, firing: Firing, gloo: str) -> It
         yield file.set_argument(call, name, position, choice, given)
 
 
-def _meet_in_a_file(case: Case, file: EditedFile, call: ast.Call, firing: Firing) -> Iterator[Edit]:
+def _use_a_file_store(case: Case, file: EditedFile, call: ast.Call, firing: Firing) -> Iterator[TextEdit]:
     """Give the call a file, and the rank and world size that env:// would have read from the launcher's variables."""
     positions, given = POSITIONS[firing.call], firing.details["given"]
     yield file.set_argument(call, "init_method", positions["init_method"], f'"{file_store(case)}"', given)
@@ -130,7 +126,7 @@ def _meet_in_a_file(case: Case, file: EditedFile, call: ast.Call, firing: Firing
             raise Unsafe
 
 
-def _make_the_group_first(file: EditedFile, call: ast.Call) -> Iterator[Edit]:
+def _make_the_group_first(file: EditedFile, call: ast.Call) -> Iterator[TextEdit]:
     """A DeviceMesh makes the default group, with no backend, only if there is none yet."""
     dist, imports = file.imported(DIST, call)
     yield from imports
@@ -141,7 +137,7 @@ def _make_the_group_first(file: EditedFile, call: ast.Call) -> Iterator[Edit]:
     )
 
 
-def _accept_gloo_too(file: EditedFile, call: ast.Call) -> Edit:
+def _accept_gloo_too(file: EditedFile, call: ast.Call) -> TextEdit:
     dist = _dist_at(file, call)
     if dist is None:
         raise Unsafe
@@ -149,7 +145,7 @@ def _accept_gloo_too(file: EditedFile, call: ast.Call) -> Edit:
     return file.replace(call, either if isinstance(file.source.parents[call], ast.stmt) else f"({either})")
 
 
-def _make_options_only_with_nccl(file: EditedFile, line: int) -> Iterator[Edit]:
+def _make_options_only_with_nccl(file: EditedFile, line: int) -> Iterator[TextEdit]:
     """Put `options = ProcessGroupNCCL.Options()` under a condition, with the lines after it that set its attributes."""
     source, call = file.source, file.call_at(line, "ProcessGroupNCCL.Options")
     parent, dist = source.parents[call], file.name_for(DIST, call)
@@ -160,27 +156,33 @@ def _make_options_only_with_nccl(file: EditedFile, line: int) -> Iterator[Edit]:
         return
     if not (isinstance(parent, ast.Assign) and len(parent.targets) == 1 and isinstance(parent.targets[0], ast.Name)):
         raise Unsafe
-    name, last = parent.targets[0].id, parent
-    for sibling in ast.iter_child_nodes(source.parents[parent]):
-        if isinstance(sibling, ast.stmt) and sibling.lineno > parent.lineno:
+    name = parent.targets[0].id
+    last = _last_to_set_an_attribute(source, parent, name)
+    scopes = (outer for outer, _ in source.ancestors(parent) if isinstance(outer, (ast.FunctionDef, ast.Module)))
+    uses = (node for node in ast.walk(next(scopes)) if isinstance(node, ast.Name) and node.id == name)
+    block = range(parent.lineno, (last.end_lineno or 0) + 1)
+    if not all(use.lineno in block or _is_pg_options(source.parents[use]) for use in uses):
+        raise Unsafe
+    yield file.insert_above(parent, f"{name} = None", f"if {dist}.is_nccl_available():")
+    yield from file.indent(parent, last)
+
+
+def _last_to_set_an_attribute(source: PythonSource, first: ast.stmt, name: str) -> ast.stmt:
+    """The last of the statements like `name.x = ...` that follow `first` without a gap, or else `first`."""
+    last = first
+    for sibling in ast.iter_child_nodes(source.parents[first]):
+        if isinstance(sibling, ast.stmt) and sibling.lineno > first.lineno:
             if not (isinstance(sibling, ast.Assign) and source.segment(sibling.targets[0]).startswith(f"{name}.")):
                 break
             last = sibling
-    scopes = (each for each, _ in source.ancestors(parent) if isinstance(each, (ast.FunctionDef, ast.Module)))
-    for use in ast.walk(next(scopes)):
-        if isinstance(use, ast.Name) and use.id == name:
-            is_in_the_block = parent.lineno <= use.lineno <= (last.end_lineno or last.lineno)
-            if not (is_in_the_block or _is_pg_options(source.parents[use])):
-                raise Unsafe
-    yield file.insert_above(parent, f"{name} = None", f"if {dist}.is_nccl_available():")
-    yield from file.indent(parent, last)
+    return last
 
 
 def _is_pg_options(node: ast.AST) -> bool:
     return isinstance(node, ast.keyword) and node.arg == "pg_options"
 
 
-def _switch_the_framework(case: Case, file: EditedFile, framework: Framework) -> Iterator[Edit]:
+def _switch_the_framework(case: Case, file: EditedFile, framework: Framework) -> Iterator[TextEdit]:
     """Set the framework's own argument, if the file has just one call that takes it."""
     settings = list(backend_settings(case, framework))
     if len(settings) != 1 or settings[0].argument is None:
@@ -194,12 +196,12 @@ def _switch_the_framework(case: Case, file: EditedFile, framework: Framework) ->
         os, imports = file.imported("os", call)
         value = IF_LAUNCHED.replace("os.", f"{os}.")
         yield from imports
-    is_open = any(each.arg is None for each in call.keywords) or any(isinstance(e, ast.Starred) for e in call.args)
-    yield file.set_argument(call, name, position, value, given=[name] if is_open else [])
+    yield file.set_argument(call, name, position, value, given=[name] if has_unpacking(call) else [])
 
 
 def _in_words(case: Case, firing: Firing, gloo: str) -> Iterator[Step]:
-    place, framework = _place_of(firing), framework_called(firing)
+    place = f"{firing.location.path}:{firing.location.line}" if firing.location else "The job"
+    framework = framework_called(firing)
     if firing.through and _needs_a_file(firing):
         yield Step(f"{place} has {firing.through[0]} make the group, with an init method that this torch lacks.")
         yield from upgrade_steps(case, "1.8")

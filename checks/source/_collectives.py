@@ -80,16 +80,15 @@ def collective_of(call: ast.Call, source: PythonSource) -> Collective | None:
     group = argument(call, "group", TORCH[name][1] if is_torch else None)
     if group and last_name(group) != "WORLD" and getattr(group, "value", group) is not None:
         return None
-    if is_torch:
-        return Collective(name, TORCH[name][0])
-    if name in ("log", "log_dict") and (not _is_set(call, "sync_dist") or argument(call, "rank_zero_only")):
+    return Collective(name, TORCH[name][0]) if is_torch else _of_a_framework(call, receiver, name, source)
+
+
+def _of_a_framework(call: ast.Call, receiver: str, name: str, source: PythonSource) -> Collective | None:
+    syncs = getattr(argument(call, "sync_dist"), "value", None) is True
+    if name in ("log", "log_dict") and (not syncs or argument(call, "rank_zero_only")):
         return None
     for method in METHODS:
         is_called = name in method.families and re.search(f"(?:{method.receiver})$", receiver)
         if is_called and (not method.needs_import or method.framework.lower() in source.text):
             return Collective(name, method.families[name], method.framework)
     return None
-
-
-def _is_set(call: ast.Call, flag: str) -> bool:
-    return getattr(argument(call, flag), "value", None) is True

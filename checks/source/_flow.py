@@ -139,13 +139,9 @@ class Flow:
             expects_failure = any(last_name(item.context_expr).startswith(EXPECTS_FAILURE) for item in node.items)
             return reach.ranks if expects_failure else self._block(node.body, reach)
         if isinstance(node, (ast.For, ast.AsyncFor, ast.While)):
-            known = len(self._exits)
-            self._block(node.body, self._branches(node.test, reach)[0] if isinstance(node, ast.While) else reach)
-            self._exits[known:] = [each for each in self._exits[known:] if isinstance(each[0], (ast.Return, ast.Expr))]
-            self._block(node.orelse, reach._replace(is_sure=False))
+            self._loop(node, reach)
             return reach.ranks
-        ends_process = isinstance(node, ast.Expr) and self._is_an_exit(node.value)
-        if ends_process or isinstance(node, (ast.Return, ast.Continue, ast.Break)):
+        if isinstance(node, (ast.Return, ast.Continue, ast.Break)) or self._is_an_exit(node):
             self._exits.append((node, reach))
             return frozenset()
         for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
@@ -154,11 +150,19 @@ class Flow:
                     self._block(getattr(part, field), reach._replace(is_sure=False))
         return reach.ranks
 
-    def _is_an_exit(self, node: ast.expr) -> bool:
+    def _loop(self, node: ast.For | ast.AsyncFor | ast.While, reach: Reach) -> None:
+        """Walk a loop. Its `break` and `continue` leave nothing that follows it."""
+        known = len(self._exits)
+        self._block(node.body, self._branches(node.test, reach)[0] if isinstance(node, ast.While) else reach)
+        self._exits[known:] = [way for way in self._exits[known:] if isinstance(way[0], (ast.Return, ast.Expr))]
+        self._block(node.orelse, reach._replace(is_sure=False))
+
+    def _is_an_exit(self, statement: ast.stmt) -> bool:
         """Whether it ends the process as a success. After a failure, the launcher ends the others too."""
-        if not isinstance(node, ast.Call) or last_name(node.func).strip("_") not in ("exit", "quit"):
+        call = statement.value if isinstance(statement, ast.Expr) else None
+        if not isinstance(call, ast.Call) or last_name(call.func).strip("_") not in ("exit", "quit"):
             return False
-        return self.source.name_of(node.func) in EXITS and not any(getattr(each, "value", True) for each in node.args)
+        return self.source.name_of(call.func) in EXITS and not any(getattr(code, "value", True) for code in call.args)
 
     def _expression(self, root: ast.AST, reach: Reach) -> None:
         pending = [(root, reach)]
@@ -206,7 +210,7 @@ def _after(exits: list[tuple[ast.stmt, Reach]], left: frozenset[int], reach: Rea
     A rank that alone may leave is counted out too, unless it returns a value, which is mostly to report an error.
     """
     ways = [way for _, way in exits]
-    may_leave = frozenset(rank for way in ways for rank in way.ranks)
+    may_leave = frozenset().union(*(way.ranks for way in ways))
     gives_a_value = any(getattr(statement, "value", None) for statement, _ in exits)
     doubted = frozenset() if gives_a_value or may_leave >= reach.ranks else may_leave - left
     gone = left | doubted

@@ -10,7 +10,7 @@ from ddpdoctor import Case
 from ddpdoctor.scan import Place, PythonSource, argument, text_of
 
 from ..facts.torch_build import TorchBuild
-from ..remedies.edits import Edit, EditedFile, Unsafe
+from ..remedies.edits import EditedFile, TextEdit, Unsafe
 from ._guards import is_guarded
 from ._has_nccl import ONLY_WITHOUT_NCCL, nccl_test
 from ._places import Fault
@@ -80,19 +80,19 @@ def _is_several(devices: ast.expr | None) -> bool:
     return isinstance(devices, ast.Constant) and isinstance(devices.value, int) and devices.value > 1
 
 
-def _adding(call: ast.Call, name: str, default: str, file: EditedFile) -> list[Edit]:
+def _adding(call: ast.Call, name: str, default: str, file: EditedFile) -> list[TextEdit]:
     has_nccl, imports = nccl_test(file, call)
-    return [*imports, file.set_argument(call, name, None, f'{default} if {has_nccl} else "gloo"', given=())]
+    return [*imports, file.set_argument(call, name, None, f'{default} if {has_nccl} else "gloo"')]
 
 
-def _setting_the_variable(call: ast.Call, file: EditedFile) -> list[Edit]:
+def _setting_the_variable(call: ast.Call, file: EditedFile) -> list[TextEdit]:
     os, os_import = file.imported("os", call)
     has_nccl, torch_import = nccl_test(file, call)
     lines = (f"if not {has_nccl}:", f'    {os}.environ["{BACKEND_VARIABLE}"] = "gloo"')
     return [*os_import, *torch_import, file.insert_above(file.statement_of(call), *lines)]
 
 
-def _with_a_strategy(call: ast.Call, file: EditedFile) -> list[Edit]:
+def _with_a_strategy(call: ast.Call, file: EditedFile) -> list[TextEdit]:
     """Spell out the strategy that the call names. Which one it gets without a name differs by release."""
     strategy, name = argument(call, "strategy"), file.source.name_of(call.func)
     if strategy is None or text_of(strategy) not in STRATEGY_ARGUMENTS:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import functools
 import re
-from typing import Iterable
+from typing import Iterable, Iterator
 
 from ddpdoctor import Case
 from ddpdoctor.scan import PythonSource, text_of
 
 from ..facts.torch_build import TorchBuild
+from ..remedies.edits import FUNCTIONS
+from ._rank_tests import outcome_of
 
 ABOUT_THE_MACHINE = re.compile(
     r"(?i)nccl_available|backend_available|(?:has|have|use|is)_nccl|platform|os\.name|win32|windows|darwin|mac_?os"
@@ -44,16 +46,26 @@ def is_guarded(source: PythonSource, node: ast.expr, case: Case, alternative: st
 def _is_overruled(source: PythonSource, node: ast.expr, case: Case, alternative: str) -> bool:
     """Whether a branch on the machine may run here, and then chooses the alternative or leaves first."""
     enclosing = [parent for parent, _ in source.ancestors(node)]
-    scope = next((each for each in enclosing if isinstance(each, (ast.FunctionDef, ast.AsyncFunctionDef))), None)
+    scope = next((outer for outer in enclosing if isinstance(outer, FUNCTIONS)), source.tree)
     is_passed_on = isinstance(enclosing[0], ast.keyword) and enclosing[0].arg == "default"
-    is_final = any(isinstance(each, ast.Call) and "init" in source.name_of(each.func) for each in enclosing[:2])
-    for choice in _choices_by_machine(source, source.tree if scope is None or is_passed_on else scope):
-        outcome = _outcome(source, choice.test, case)
-        for taken, branch in ((True, _as_list(choice.body)), (False, _as_list(choice.orelse))):
-            counts = not is_final or any(isinstance(statement, ast.Return) for statement in branch)
-            if choice not in enclosing and outcome in (None, taken) and counts and _mentions(branch, alternative):
-                return True
+    is_final = any(isinstance(outer, ast.Call) and "init" in source.name_of(outer.func) for outer in enclosing[:2])
+    choices = _choices_by_machine(source, source.tree if is_passed_on else scope)
+    for branch in _branches_that_may_run(source, [choice for choice in choices if choice not in enclosing], case):
+        counts = not is_final or any(isinstance(statement, ast.Return) for statement in branch)
+        if counts and _mentions(branch, alternative):
+            return True
     return False
+
+
+def _branches_that_may_run(
+    source: PythonSource, choices: list[ast.If | ast.IfExp], case: Case
+) -> Iterator[list[ast.AST]]:
+    for choice in choices:
+        outcome = _outcome(source, choice.test, case)
+        if outcome is not False:
+            yield _as_list(choice.body)
+        if outcome is not True:
+            yield _as_list(choice.orelse)
 
 
 @functools.lru_cache(maxsize=2)
@@ -71,8 +83,7 @@ def _outcome(source: PythonSource, test: ast.expr, case: Case) -> bool | None:
         inner = _outcome(source, test.operand, case)
         return None if inner is None else not inner
     if isinstance(test, ast.BoolOp):
-        outcomes, decisive = [_outcome(source, each, case) for each in test.values], isinstance(test.op, ast.Or)
-        return decisive if decisive in outcomes else None if None in outcomes else not decisive
+        return outcome_of(test.op, [_outcome(source, operand, case) for operand in test.values])
     if isinstance(test, ast.Call) and source.name_of(test.func).endswith("cuda.is_available"):
         build = case.facts.get(TorchBuild)
         return build.kind != "CPU" if build else case.system == "Windows" or None

@@ -6,7 +6,7 @@ import ast
 
 from ddpdoctor.scan import PythonSource
 
-from ..remedies.edits import Edit, EditedFile, Unsafe
+from ..remedies.edits import EditedFile, TextEdit, Unsafe
 
 FUNCTION = "is_nccl_available"
 PACKAGES_THAT_NEED_TORCH = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "deepspeed"}
@@ -18,7 +18,7 @@ def imports_torch(source: PythonSource) -> bool:
     return any(name.partition(".")[0] in PACKAGES_THAT_NEED_TORCH for name in source.imports.values())
 
 
-def nccl_test(file: EditedFile, node: ast.expr) -> tuple[str, list[Edit]]:
+def nccl_test(file: EditedFile, node: ast.expr) -> tuple[str, list[TextEdit]]:
     """The call that asks for NCCL at this node, and the import that has to be added for it, if any."""
     name = file.name_for(f"torch.distributed.{FUNCTION}", node)
     if name:

@@ -8,7 +8,7 @@ from typing import Callable, NamedTuple, Sequence
 from ddpdoctor import Problem
 from ddpdoctor.scan import Place, PythonSource, Severity
 
-from ..remedies.edits import Edit, EditedFile, Unsafe
+from ..remedies.edits import EditedFile, TextEdit, Unsafe
 
 
 @functools.lru_cache(maxsize=1)
@@ -33,7 +33,7 @@ class Fault(NamedTuple):
         return Place(self.problem, self.severity, line, (text,), self.reason)
 
     def edited(
-        self, source: PythonSource, line: int, edit: Callable[[EditedFile], Sequence[Edit]], advice: str
+        self, source: PythonSource, line: int, edit: Callable[[EditedFile], Sequence[TextEdit]], advice: str
     ) -> Place:
         """A place with what `edit` gives, or with the advice if that raises Unsafe."""
         try:

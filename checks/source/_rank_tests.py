@@ -73,6 +73,14 @@ def sources_of(node: ast.AST, bindings: Bindings) -> set[str]:
     return names
 
 
+def outcome_of(operation: ast.boolop, operands: list[bool | None]) -> bool | None:
+    """The outcome of an `and` or an `or`. None is an outcome that the text doesn't tell."""
+    decisive = isinstance(operation, ast.Or)
+    if decisive in operands:
+        return decisive
+    return None if None in operands else not decisive
+
+
 class Rank:
     """One rank of the job.
 
@@ -92,28 +100,31 @@ class Rank:
         if isinstance(node, ast.Constant):
             return node.value
         if isinstance(node, ast.BoolOp):
-            decisive = isinstance(node.op, ast.Or)
-            results = {self.passes(each, steps_back) for each in node.values}
-            if decisive in results:
-                return decisive
-            return UNKNOWN if None in results else not decisive
-        if isinstance(node, ast.UnaryOp):
-            value = self._value(node.operand, steps_back)
-            if isinstance(node.op, ast.Not) and value is not UNKNOWN:
-                return not value
-            return -value if isinstance(node.op, ast.USub) and isinstance(value, int) else UNKNOWN
+            outcome = outcome_of(node.op, [self.passes(operand, steps_back) for operand in node.values])
+            return UNKNOWN if outcome is None else outcome
         if isinstance(node, (ast.Tuple, ast.List, ast.Set)):
-            items = [self._value(each, steps_back) for each in node.elts]
+            items = [self._value(item, steps_back) for item in node.elts]
             return UNKNOWN if UNKNOWN in items else items
+        if isinstance(node, ast.UnaryOp):
+            return self._negated(node, steps_back)
+        if isinstance(node, ast.BinOp):
+            return self._calculated(node, steps_back)
         if isinstance(node, ast.Compare):
             return self._compared(node, steps_back)
-        if isinstance(node, ast.BinOp):
-            left, right = self._value(node.left, steps_back), self._value(node.right, steps_back)
-            if isinstance(node.op, ast.Mod) and self.guesses and RANK.fullmatch(last_name(node.left)):
-                return left  # As in `rank % gpus_per_node`.
-            is_difference = isinstance(node.op, ast.Sub) and isinstance(left, int) and isinstance(right, int)
-            return left - right if is_difference else UNKNOWN
         return self._named(node, steps_back)
+
+    def _negated(self, node: ast.UnaryOp, steps_back: int) -> Any:
+        value = self._value(node.operand, steps_back)
+        if isinstance(node.op, ast.Not) and value is not UNKNOWN:
+            return not value
+        return -value if isinstance(node.op, ast.USub) and isinstance(value, int) else UNKNOWN
+
+    def _calculated(self, node: ast.BinOp, steps_back: int) -> Any:
+        left, right = self._value(node.left, steps_back), self._value(node.right, steps_back)
+        if isinstance(node.op, ast.Mod) and self.guesses and RANK.fullmatch(last_name(node.left)):
+            return left  # As in `rank % gpus_per_node`.
+        is_difference = isinstance(node.op, ast.Sub) and isinstance(left, int) and isinstance(right, int)
+        return left - right if is_difference else UNKNOWN
 
     def _compared(self, node: ast.Compare, steps_back: int) -> Any:
         if last_name(node.left) == "__name__":

@@ -8,18 +8,20 @@ import re
 from typing import Iterator
 
 from ddpdoctor import Case
-from ddpdoctor.scan import Place, PythonSource, Severity, Source, scan_rule, text_of
+from ddpdoctor.scan import Place, PythonSource, Source, scan_rule, text_of
 
 from ..facts.torch_build import TorchBuild
 from ..pytorch.backends import NCCL_NOT_BUILT, SYSTEMS_WITHOUT_NCCL
-from ..remedies.edits import Edit, EditedFile, Unsafe
+from ..remedies.edits import EditedFile, TextEdit, Unsafe
 from ._frameworks_backend import left_to_a_framework
 from ._guards import is_guarded
 from ._has_nccl import imports_torch, nccl_test
 from ._places import Fault
 
 NCCL = r"(?:cpu:gloo, ?)?(?:cuda:)?nccl(?:, ?cpu:gloo)?"
+NAMES_NCCL = re.compile(NCCL, re.IGNORECASE)
 NAMES_A_BACKEND = r"(?i)backend|\binit_(?:process_group|dist\w*)$|new_group$"
+TAKES_A_KEY_AND_A_DEFAULT = r"\.(?:get|getenv|pop|setdefault|DEFINE_string)$|^getattr$"
 IN_A_SCRIPT = (
     r"(?i)(?:backend[\w\"']*(?:\s*[:?]?[=:]\s*|\s+|:-)|--[\w.-]*backend[\"']\s*,\s*)"
     rf"[\"']?(?:\$\{{\w+:-[\"']?)?{NCCL}(?![\w./-])"
@@ -39,13 +41,12 @@ def backend_exists(source: Source, case: Case) -> Iterator[Place]:
     build, system = case.facts.get(TorchBuild), SYSTEMS_WITHOUT_NCCL.get(case.system)
     if build and build.has_nccl:
         return
-    severity: Severity = "error" if build else "warning"
     if build:
         reason = f"The code asks for NCCL, which torch {build.version} here lacks."
     else:
         lacking = f"no {system} build has" if system else "only its CUDA builds for Linux have"
         reason = f"The code asks for NCCL. This Python has no working torch, and {lacking} NCCL."
-    fault = Fault(NCCL_NOT_BUILT, severity, reason)
+    fault = Fault(NCCL_NOT_BUILT, "error" if build else "warning", reason)
     if isinstance(source, PythonSource):
         yield from _named_in_python(source, case, fault)
         yield from _only_for_nccl(source, case, fault)
@@ -56,20 +57,19 @@ def backend_exists(source: Source, case: Case) -> Iterator[Place]:
 
 def _named_in_python(source: PythonSource, case: Case, fault: Fault) -> Iterator[Place]:
     """Yield the place of each unguarded "nccl" that is given as a backend."""
-    for node in source.parents if "nccl" in source.text.lower() else ():
-        if isinstance(node, ast.Attribute):
-            is_nccl = node.attr == "NCCL" and source.name_of(node).endswith("distributed.Backend.NCCL")
-        elif isinstance(node, ast.Constant):
-            is_nccl = bool(re.fullmatch(NCCL, text_of(node), re.IGNORECASE))
-        else:
-            continue
-        if (
-            is_nccl
-            and re.search(NAMES_A_BACKEND, _receiver(source, node))
-            and not is_guarded(source, node, case, "gloo")
-        ):
+    for node in _nodes_that_name_nccl(source):
+        if re.search(NAMES_A_BACKEND, _receiver(source, node)) and not is_guarded(source, node, case, "gloo"):
             advice = GLOO_IN_CODE if imports_torch(source) else GLOO_IN_SETTINGS
             yield fault.edited(source, node.lineno, functools.partial(_to_gloo, node), advice)
+
+
+def _nodes_that_name_nccl(source: PythonSource) -> Iterator[ast.expr]:
+    for node in source.parents if "nccl" in source.text.lower() else ():
+        if isinstance(node, ast.Attribute):
+            if node.attr == "NCCL" and source.name_of(node).endswith("distributed.Backend.NCCL"):
+                yield node
+        elif isinstance(node, ast.Constant) and NAMES_NCCL.fullmatch(text_of(node)):
+            yield node
 
 
 def _only_for_nccl(source: PythonSource, case: Case, fault: Fault) -> Iterator[Place]:
@@ -94,34 +94,40 @@ def _receiver(source: PythonSource, node: ast.AST) -> str:
     if isinstance(parent, ast.Dict) and node in parent.values:
         return text_of(parent.keys[parent.values.index(node)])
     if isinstance(parent, ast.arguments):
-        positional = zip(reversed([*parent.posonlyargs, *parent.args]), reversed(parent.defaults))
-        return next(
-            name.arg for name, value in (*positional, *zip(parent.kwonlyargs, parent.kw_defaults)) if value is node
-        )
+        return _parameter_with_default(parent, node)
     if isinstance(parent, ast.Return):
         return next((each.name for each, _ in source.ancestors(node) if isinstance(each, ast.FunctionDef)), "")
-    if isinstance(parent, ast.keyword) and parent.arg != "default":
-        return parent.arg or ""
-    call = source.parents[parent] if isinstance(parent, ast.keyword) else parent
-    if not isinstance(call, ast.Call):
-        return ""
+    if isinstance(parent, ast.keyword):
+        return _receiver_of_a_default(source, source.parents[parent]) if parent.arg == "default" else parent.arg or ""
+    return _receiver_of_an_argument(source, parent, node) if isinstance(parent, ast.Call) else ""
+
+
+def _parameter_with_default(parameters: ast.arguments, default: ast.AST) -> str:
+    positional = zip(reversed([*parameters.posonlyargs, *parameters.args]), reversed(parameters.defaults))
+    named = zip(parameters.kwonlyargs, parameters.kw_defaults)
+    return next(parameter.arg for parameter, value in (*positional, *named) if value is default)
+
+
+def _receiver_of_an_argument(source: PythonSource, call: ast.Call, node: ast.AST) -> str:
+    """The same for a node that a call is given by position."""
     function = source.name_of(call.func)
-    if call is not parent or re.search(r"\.(?:get|getenv|pop|setdefault|DEFINE_string)$|^getattr$", f"{function}"):
-        # A default: for the option or the key that the call names, or for what the call's result is given to.
-        is_a_key = call is parent and call.args[0] is node
-        return "" if is_a_key else " ".join([*map(text_of, call.args), _receiver(source, call)])
+    if re.search(TAKES_A_KEY_AND_A_DEFAULT, function):
+        return "" if call.args[0] is node else _receiver_of_a_default(source, call)
     if function.endswith("distributed.Backend"):
         return _receiver(source, call)
     return "" if "backend" in function.lower() else function
 
 
-def _to_gloo(node: ast.expr, file: EditedFile) -> list[Edit]:
+def _receiver_of_a_default(source: PythonSource, call: ast.AST) -> str:
+    """A default is for the option or the key that the call names, or for what the call's result is given to."""
+    return " ".join([*map(text_of, call.args), _receiver(source, call)]) if isinstance(call, ast.Call) else ""
+
+
+def _to_gloo(node: ast.expr, file: EditedFile) -> list[TextEdit]:
     """Put a choice in the node's place: NCCL where torch has it, and else Gloo."""
     written = file.source.segment(node)
-    if isinstance(node, ast.Attribute):
-        gloo = f"{written[: -len(node.attr)]}GLOO"
-    else:
-        gloo = re.sub(NCCL, "gloo", written, flags=re.IGNORECASE)
+    is_a_member = isinstance(node, ast.Attribute)  # Backend.NCCL
+    gloo = re.sub("NCCL$", "GLOO", written) if is_a_member else NAMES_NCCL.sub("gloo", written)
     if gloo == written or "\n" in written:  # It is spelt in pieces, or with escapes.
         raise Unsafe
     has_nccl, imports = nccl_test(file, node)
@@ -137,7 +143,7 @@ def _in_yaml(source: Source, fault: Fault) -> Iterator[Place]:
         key = setting.keys[-1] if setting.keys else ""
         if before and key in ("-", "value"):  # It follows its flag, or the name of its variable.
             key = before.value if re.fullmatch(r"--[\w.-]+" if key == "-" else r"\w+", before.value) else ""
-        if "backend" not in key.lower() or not re.fullmatch(NCCL, setting.value, re.IGNORECASE):
+        if "backend" not in key.lower() or not NAMES_NCCL.fullmatch(setting.value):
             continue
         section = "".join(setting.keys[-2:-1])
         if section.isidentifier() and _is_read_only_under_slurm(source, section):

@@ -9,12 +9,12 @@ import re
 from typing import Iterator
 
 from ddpdoctor import Case
-from ddpdoctor.scan import Place, PythonSource, Severity, Source, argument, scan_rule, text_of
+from ddpdoctor.scan import Place, PythonSource, Source, argument, scan_rule, text_of
 
 from ..facts.torch_build import TorchBuild
 from ..network.init_method import MALFORMED_INIT_METHOD, RENDEZVOUS_HANDLER_MISSING
 from ..network.libuv import LIBUV_NOT_BUILT
-from ..remedies.edits import Edit, EditedFile, Unsafe
+from ..remedies.edits import EditedFile, TextEdit, Unsafe, has_unpacking
 from ..remedies.rendezvous import file_store
 from ._guards import is_guarded
 from ._places import Fault
@@ -26,8 +26,10 @@ INSPECTS_THE_URL = (
     rf"|(?:[=!]=|\bin|parse\()\s*[\w.\[\"']*{URL_NAME}"
 )
 IN_TEXT = rf"(?i)({URL_NAME}[\"']?(?:\s*[=:]\s*|\s+)[\"']?)(env|tcp)://([^\s\"']*)"
+USE_A_FILE = "use {}, and have init_process_group given its rank and world_size, which a file can't supply."
 PLAIN_ADDRESS = r"(?:[\w.:-]|\$\w+|\$\{\w+\}|%\w+%)*"
-FROM_THE_LAUNCHER = {"rank": (4, "RANK"), "world_size": (3, "WORLD_SIZE")}
+FROM_THE_LAUNCHER = {"rank": 4, "world_size": 3}
+"""The parameters that env:// fills from the variables of the same names, with their positions."""
 LIBUV_BY_DEFAULT_ON_WINDOWS = ((2, 4), (2, 7))
 LAUNCHES = r"\btorchrun\b|torch\.distributed\.(?:run|launch)\b"
 AVOIDS_THE_LAUNCHERS_STORE = r"store_type=file|ddpdoctor run"
@@ -39,53 +41,67 @@ def init_method_has_a_handler(source: Source, case: Case) -> Iterator[Place]:
     """The code uses only init methods that this torch has a handler for."""
     build = case.facts.get(TorchBuild)
     if build and build.distributed:
-        lacking = [scheme for scheme in ("env", "tcp") if scheme not in build.handlers]
-        reason = f"torch {build.version} here knows only {', '.join(f'{each}://' for each in build.handlers)}."
+        lacking = {"env", "tcp"}.difference(build.handlers)
+        reason = f"torch {build.version} here knows only {', '.join(f'{scheme}://' for scheme in build.handlers)}."
+        fault = Fault(RENDEZVOUS_HANDLER_MISSING, "error", reason)
     else:
-        lacking = ["env", "tcp"] if build is None and case.system == "Windows" else []
+        lacking = {"env", "tcp"} if build is None and case.system == "Windows" else set()
         reason = "This Python has no working torch. On Windows, torch before 1.8 knows only file://."
-    if not lacking:
-        return
-    severity: Severity = "error" if build else "warning"
-    fault, url = Fault(RENDEZVOUS_HANDLER_MISSING, severity, reason), file_store(case)
-    advice = f"use {url}, and have init_process_group given its rank and world_size, which a file can't supply."
-    # Code that tests the URL does something for env:// or tcp:// that it would then leave undone.
-    is_inspected = source.project.mentions(INSPECTS_THE_URL, "python")
-    if not isinstance(source, PythonSource):
-        for number, code in source.code_lines():
-            found = re.search(IN_TEXT, code)
-            if found and found[2] == "tcp" and re.fullmatch(PLAIN_ADDRESS, found[3]) and not is_inspected:
-                line = source.lines[number - 1]
-                yield fault.becomes(number, line[: found.end(1)] + url + line[found.end() :])
-            elif found:
-                yield fault.in_words(number, advice)
-        return
+        fault = Fault(RENDEZVOUS_HANDLER_MISSING, "warning", reason)
+    if lacking and isinstance(source, PythonSource):
+        yield from _urls_in_python(source, case, lacking, fault)
+    elif lacking:
+        yield from _urls_in_text(source, file_store(case), fault)
+
+
+def _urls_in_python(source: PythonSource, case: Case, lacking: set[str], fault: Fault) -> Iterator[Place]:
+    url = file_store(case)
     for node, call in _init_methods(source):
         if _scheme(node) not in lacking or is_guarded(source, node, case, "file:.*"):
             continue
-        if call is None and (is_inspected or _scheme(node) == "env"):
-            yield fault.in_words(node.lineno, advice)
+        if call is None and (_scheme(node) == "env" or _inspects_its_url(source)):
+            yield fault.in_words(node.lineno, USE_A_FILE.format(url))
         else:
-            yield fault.edited(source, node.lineno, functools.partial(_to_a_file, url, node, call), advice)
+            edit = functools.partial(_to_a_file, url, node, call)
+            yield fault.edited(source, node.lineno, edit, USE_A_FILE.format(url))
 
 
-def _to_a_file(url: str, node: ast.expr, call: ast.Call | None, file: EditedFile) -> list[Edit]:
-    """Move an init method to a file, with its query, and with what env:// reads from the launcher's variables."""
+def _urls_in_text(source: Source, url: str, fault: Fault) -> Iterator[Place]:
+    for number, code in source.code_lines():
+        found = re.search(IN_TEXT, code)
+        if found and found[2] == "tcp" and re.fullmatch(PLAIN_ADDRESS, found[3]) and not _inspects_its_url(source):
+            line = source.lines[number - 1]
+            yield fault.becomes(number, line[: found.end(1)] + url + line[found.end() :])
+        elif found:
+            yield fault.in_words(number, USE_A_FILE.format(url))
+
+
+def _inspects_its_url(source: Source) -> bool:
+    """Whether the project tests the URL. It then does something for env:// or tcp:// that a file would leave undone."""
+    return source.project.mentions(INSPECTS_THE_URL, "python")
+
+
+def _to_a_file(url: str, node: ast.expr, call: ast.Call | None, file: EditedFile) -> list[TextEdit]:
+    """Move an init method to a file, with its query."""
     _, mark, query = text_of(node).partition("?")
     if node is not call and "?" in file.source.segment(node) and not mark:
         raise Unsafe
     quoted = json.dumps(url + mark + query, ensure_ascii=False)
     if call is None or _scheme(node) == "tcp":
         return [file.replace(node, quoted)]
-    given = [argument(call, name, position) for name, (position, _) in FROM_THE_LAUNCHER.items()]
+    return _in_place_of_env(file, call, quoted, query)
+
+
+def _in_place_of_env(file: EditedFile, call: ast.Call, url: str, query: str) -> list[TextEdit]:
+    """Give a call the URL, and what env:// would have read from the launcher's variables."""
+    given = {name: argument(call, name, position) for name, position in FROM_THE_LAUNCHER.items()}
     # env:// takes -1 to mean the variable's value.
-    if _is_open(call) or (any(given) and re.search(r"= ?-1\b", file.source.text)):
+    if has_unpacking(call) or (any(given.values()) and re.search(r"= ?-1\b", file.source.text)):
         raise Unsafe
-    missing = [name for name, value in zip(FROM_THE_LAUNCHER, given) if value is None and f"{name}=" not in query]
+    missing = [name for name, value in given.items() if value is None and f"{name}=" not in query]
     os, edits = file.imported("os", call) if missing else ("", [])
-    edits.append(file.set_argument(call, "init_method", 1, quoted, given=()))
-    values = {name: f'int({os}.environ["{FROM_THE_LAUNCHER[name][1]}"])' for name in missing}
-    return [*edits, *(file.set_argument(call, name, None, value, given=()) for name, value in values.items())]
+    edits.append(file.set_argument(call, "init_method", 1, url))
+    return edits + [file.set_argument(call, name, None, f'int({os}.environ["{name.upper()}"])') for name in missing]
 
 
 @scan_rule("scan.init-url", cues=("init_process_group",), probes=("torch",))
@@ -94,24 +110,17 @@ def init_method_is_usable(source: Source, case: Case) -> Iterator[Place]:
     if not isinstance(source, PythonSource):
         return
     build, (first, fixed) = case.facts.get(TorchBuild), LIBUV_BY_DEFAULT_ON_WINDOWS
-    asks_for_libuv = build is not None and _lacks_libuv(build) and first <= build.release < fixed
+    asks_for_libuv = build is not None and build.lacks_libuv and first <= build.release < fixed
+    asks_for_libuv = asks_for_libuv and not source.project.mentions("(?i)use_libuv")
     for node, call in _init_methods(source):
         if call and re.fullmatch(r"[\w.-]+:\d+", text_of(node)):
             reason = "An address without tcp:// is no init method."
             fault = Fault(MALFORMED_INIT_METHOD, "error" if build else "warning", reason)
             yield fault.edited(source, node.lineno, functools.partial(_with_tcp, node), "put tcp:// before it.")
-        elif (
-            call
-            and asks_for_libuv
-            and _makes_a_tcp_store(source, node, case)
-            and not source.project.mentions("(?i)use_libuv")
-        ):
-            fault = Fault(
-                LIBUV_NOT_BUILT, "error", "The store that these calls make asks for libuv, which this torch lacks."
-            )
-            yield fault.edited(
-                source, call.lineno, functools.partial(_without_libuv, call), "set USE_LIBUV=0 before this."
-            )
+        elif call and asks_for_libuv and _makes_a_tcp_store(source, node, case):
+            reason = "The store that these calls make asks for libuv, which this torch lacks."
+            fault, edit = Fault(LIBUV_NOT_BUILT, "error", reason), functools.partial(_without_libuv, call)
+            yield fault.edited(source, call.lineno, edit, "set USE_LIBUV=0 before this.")
 
 
 @scan_rule(
@@ -120,7 +129,7 @@ def init_method_is_usable(source: Source, case: Case) -> Iterator[Place]:
 def launcher_can_start(source: Source, case: Case) -> Iterator[Place]:
     """The project doesn't rely on a torchrun whose own store asks for a libuv that this torch lacks."""
     build = case.facts.get(TorchBuild)
-    if build is None or not _lacks_libuv(build) or source.project.mentions(AVOIDS_THE_LAUNCHERS_STORE):
+    if build is None or not build.lacks_libuv or source.project.mentions(AVOIDS_THE_LAUNCHERS_STORE):
         return
     reason = "torchrun's own store asks for libuv too, and no edit of the code reaches that."
     advice = "start it with `ddpdoctor run --fix --` before the command, or have torchrun meet in a file, as below."
@@ -132,10 +141,6 @@ def launcher_can_start(source: Source, case: Case) -> Iterator[Place]:
         yield from (guess.in_words(call.lineno, advice) for call in source.calls("init_process_group"))
 
 
-def _lacks_libuv(build: TorchBuild) -> bool:
-    return "libuv support" in (build.store_error or "")
-
-
 def _makes_a_tcp_store(source: PythonSource, node: ast.expr, case: Case) -> bool:
     """Whether an init method is env:// or tcp://, or is a variable in a project that names one of them."""
     is_a_variable = isinstance(node, (ast.Name, ast.Attribute, ast.Subscript))
@@ -143,11 +148,11 @@ def _makes_a_tcp_store(source: PythonSource, node: ast.expr, case: Case) -> bool
     return bool(is_tcp) and not is_guarded(source, node, case, "file:.*")
 
 
-def _with_tcp(node: ast.expr, file: EditedFile) -> list[Edit]:
+def _with_tcp(node: ast.expr, file: EditedFile) -> list[TextEdit]:
     return [file.replace(node, repr(f"tcp://{text_of(node)}"))]
 
 
-def _without_libuv(call: ast.Call, file: EditedFile) -> list[Edit]:
+def _without_libuv(call: ast.Call, file: EditedFile) -> list[TextEdit]:
     """Set the variable before the call, which leaves the URL as the rest of the code expects it."""
     os, imports = file.imported("os", call)
     return [*imports, file.insert_above(file.statement_of(call), f'{os}.environ.setdefault("USE_LIBUV", "0")')]
@@ -175,12 +180,7 @@ def _init_methods(source: PythonSource) -> Iterator[tuple[ast.expr, ast.Call | N
 
 def _is_handed_its_arguments(source: PythonSource, call: ast.Call) -> bool:
     """Whether a call may get its init method through * or **, in a project that names one somewhere."""
-    return _is_open(call) and source.project.mentions("init_method")
-
-
-def _is_open(call: ast.Call) -> bool:
-    """Whether a call has * or ** among its arguments."""
-    return any(each.arg is None for each in call.keywords) or any(isinstance(each, ast.Starred) for each in call.args)
+    return has_unpacking(call) and source.project.mentions("init_method")
 
 
 def _scheme(node: ast.expr) -> str:

@@ -11,12 +11,14 @@ from ddpdoctor import Case
 from ddpdoctor.scan import Place, PythonSource, Source, scan_rule, text_of
 
 from ..facts.torch_build import TorchBuild
-from ..remedies.edits import Edit, EditedFile, Unsafe
+from ..remedies.edits import EditedFile, TextEdit, Unsafe
 from ..training.process_start import LOCAL_RANK_ARG
 from ._places import Fault
 
 LEGACY_LAUNCH = r"-m[\s\"',]+torch\.distributed\.launch(?!.*--use.env)"
 OTHER_LAUNCHERS = r"\btorchrun\b|torch\.distributed\.run\b|\b(?:deepspeed|accelerate launch) |--use.env"
+SPELLINGS = ("--local_rank", "--local-rank")
+"""Before torch 2.0, and since."""
 SCRIPTS = ("sh", "cmd", "powershell")
 
 
@@ -26,31 +28,22 @@ def parser_takes_the_launchers_spelling(source: Source, case: Case) -> Iterator[
     if not isinstance(source, PythonSource):
         return
     build = case.facts.get(TorchBuild)
-    passed, other = (
-        ("--local_rank", "--local-rank") if build and build.release < (2,) else ("--local-rank", "--local_rank")
-    )
-    flags = [(call, flag) for call in source.calls("add_argument", "add_option", "click.option") for flag in call.args]
-    if any(text_of(flag) == passed for _, flag in flags):
-        return
-    is_launched = source.project.mentions(LEGACY_LAUNCH, *SCRIPTS) and any(
-        _is_started_by(script, source) for script in source.project.sources if script.kind in SCRIPTS
-    )
-    if not source.project.mentions(LEGACY_LAUNCH) and source.project.mentions(OTHER_LAUNCHERS, *SCRIPTS):
-        return
+    passed, other = SPELLINGS if build and build.release < (2,) else SPELLINGS[::-1]
+    flags = [flag for call in source.calls("add_argument", "add_option", "click.option") for flag in call.args]
     is_lenient = "parse_known_args" in source.text
-    if is_lenient and "LOCAL_RANK" in source.text:
+    if passed in map(text_of, flags) or _can_do_without(source, is_lenient):
         return
     torch = f"torch {build.version}" if build else "torch 2.0 and newer"
     fate = "ignores, so that every rank takes the default" if is_lenient else "rejects"
     reason = f"The torch.distributed.launch of {torch} passes {passed}, which a parser with only {other} {fate}."
-    for _, flag in flags:
+    fault = Fault(LOCAL_RANK_ARG, "error" if build and _is_launched(source) else "warning", reason)
+    for flag in flags:
         if text_of(flag) == other:
-            fault = Fault(LOCAL_RANK_ARG, "error" if build and is_launched else "warning", reason)
             edit = functools.partial(_adding_the_spelling, flag, passed)
             yield fault.edited(source, flag.lineno, edit, f"add {passed} as a second name of this option.")
 
 
-def _adding_the_spelling(flag: ast.expr, spelling: str, file: EditedFile) -> list[Edit]:
+def _adding_the_spelling(flag: ast.expr, spelling: str, file: EditedFile) -> list[TextEdit]:
     written = file.source.segment(flag)
     line = file.source.lines[flag.lineno - 1].encode()
     # In parentheses of its own, the name would become a tuple.
@@ -59,11 +52,20 @@ def _adding_the_spelling(flag: ast.expr, spelling: str, file: EditedFile) -> lis
     return [file.replace(flag, f"{written}, {written.replace(text_of(flag), spelling)}")]
 
 
-def _is_started_by(script: Source, source: Source) -> bool:
+def _can_do_without(source: Source, is_lenient: bool) -> bool:
+    """Whether the file ignores the argument and reads the variable, or the project's launchers pass no argument."""
+    if is_lenient and "LOCAL_RANK" in source.text:
+        return True
+    return not source.project.mentions(LEGACY_LAUNCH) and source.project.mentions(OTHER_LAUNCHERS, *SCRIPTS)
+
+
+def _is_launched(source: Source) -> bool:
     """Whether a script starts this file with torch.distributed.launch.
 
     A parser in a file that is no program itself serves whichever program imports it.
     """
-    name = re.split(r"[/\\]", source.name)[-1]
-    is_named = name in script.text or "__main__" not in source.text
-    return is_named and bool(re.search(LEGACY_LAUNCH, re.sub(r"[\\^`]\n", " ", script.text)))
+    if not source.project.mentions(LEGACY_LAUNCH, *SCRIPTS):
+        return False
+    name = re.split(r"[/\\]", source.name)[-1] if "__main__" in source.text else ""
+    scripts = (script.text for script in source.project.sources if script.kind in SCRIPTS and name in script.text)
+    return any(re.search(LEGACY_LAUNCH, re.sub(r"[\\^`]\n", " ", text)) for text in scripts)

@@ -30,27 +30,35 @@ def spawning_is_guarded(source: Source, case: Case) -> Iterator[Place]:
     }
     if not unguarded:
         return
-    start = min(each.lineno for each in unguarded)
-    # What follows in the script waits for the processes or uses their results, so it has to move as well.
-    moved = [statement for statement in source.tree.body if (statement.end_lineno or 0) >= start]
-    while _is_main_guard(moved[-1]) and moved[-1] not in unguarded:
-        moved.pop()
+    start = min(statement.lineno for statement in unguarded)
+    moved = _statements_to_move(source, unguarded, start)
     severity: Severity = "error" if case.facts.get(TorchBuild) else "warning"
     reason = "Processes are spawned from the top level of a script."
-    guarded = _under_a_guard(source, moved)
+    guarded = None if _children_need(source, moved) else _under_a_guard(source, moved)
     first, last = (moved[0].lineno, moved[-1].end_lineno or 0) if guarded else (start, 0)
     yield Place(SPAWN_WITHOUT_MAIN_GUARD, severity, first, guarded, reason, last, ADVICE)
 
 
-def _under_a_guard(source: PythonSource, moved: list[ast.stmt]) -> tuple[str, ...] | None:
-    """Return the statements' lines under a main guard, or None if a child needs them or they would read otherwise."""
+def _statements_to_move(source: PythonSource, unguarded: set[ast.stmt], start: int) -> list[ast.stmt]:
+    """What follows in the script waits for the processes or uses their results, so it has to move as well."""
+    moved = [statement for statement in source.tree.body if (statement.end_lineno or 0) >= start]
+    while _is_main_guard(moved[-1]) and moved[-1] not in unguarded:
+        moved.pop()
+    return moved
+
+
+def _children_need(source: PythonSource, moved: list[ast.stmt]) -> bool:
+    """Whether the statements define a function or a class, or set a name that one of the file's reads."""
     nodes = [node for statement in moved for node in ast.walk(statement)]
     bound = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
     bound |= {node.asname or node.name.partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
-    definitions = (node for node in source.parents if _is_definition(node))
-    needed = {"*"}.union(*map(_globals_read_in, definitions))
-    if any(map(_is_definition, nodes)) or bound & needed:
-        return None
+    needed = {"*"}.union(*map(_globals_read_in, filter(_is_definition, source.parents)))
+    return any(map(_is_definition, nodes)) or bool(bound & needed)
+
+
+def _under_a_guard(source: PythonSource, moved: list[ast.stmt]) -> tuple[str, ...] | None:
+    """Return the statements' lines under a main guard, or None if they would read otherwise there."""
+    nodes = ast.walk(ast.Module(moved, []))
     strings = (node for node in nodes if isinstance(node, (ast.Constant, ast.JoinedStr)))
     in_a_string = {number for node in strings for number in range(node.lineno + 1, (node.end_lineno or 0) + 1)}
     lines, numbers = source.lines, range(moved[0].lineno, (moved[-1].end_lineno or 0) + 1)
@@ -79,15 +87,19 @@ def _spawning_calls(source: PythonSource, case: Case) -> Iterator[ast.Call]:
         method = argument(call, "start_method", 5)
         if method is None or text_of(method) in ("spawn", "forkserver"):
             yield call
-    chosen = [text_of(argument(call, "method", 0)) for call in source.calls("set_start_method", "get_context")]
-    if "spawn" in chosen or (case.system in SYSTEMS_THAT_SPAWN and not any(chosen)):
+    if _multiprocessing_spawns(source, case):
         if any(source.calls("Process")):
             yield from (call for call in source.calls("start") if not call.args and "Thread" not in source.text)
         yield from source.calls("multiprocessing.Pool")
-    if any(
-        text_of(keyword.value).startswith("ddp_spawn") for call in source.calls("Trainer") for keyword in call.keywords
-    ):
+    settings = (text_of(keyword.value) for call in source.calls("Trainer") for keyword in call.keywords)
+    if any(setting.startswith("ddp_spawn") for setting in settings):
         yield from (call for call in source.calls("fit") if "trainer" in source.name_of(call.func).lower())
+
+
+def _multiprocessing_spawns(source: PythonSource, case: Case) -> bool:
+    """Whether the start method is spawn, by the file's choice or as the system's default."""
+    chosen = [text_of(argument(call, "method", 0)) for call in source.calls("set_start_method", "get_context")]
+    return "spawn" in chosen or (case.system in SYSTEMS_THAT_SPAWN and not any(chosen))
 
 
 def _run_on_import(source: PythonSource, call: ast.Call, seen: set[str]) -> Iterator[ast.stmt]:

@@ -18,17 +18,9 @@ from ._flow import Flow, Function, Step
 from ._rank_tests import RANKS, last_name
 
 CUES = (
-    *(
-        "barrier(",
-        "broadcast(",
-        "broadcast_object_list(",
-        "reduce(",
-        "reduce_scatter",
-        "gather(",
-        "gather_",
-        "scatter(",
-    ),
-    *("scatter_object", "all_to_all", "wait_for_everyone", "pad_across", ".save_checkpoint(", "sync_dist", "fabric."),
+    *("barrier(", "broadcast(", "broadcast_object_list(", "reduce(", "reduce_scatter", "gather(", "gather_"),
+    *("scatter(", "scatter_object", "all_to_all"),
+    *("wait_for_everyone", "pad_across", ".save_checkpoint(", "sync_dist", "fabric."),
 )
 LIBRARIES = ("distributed", "accelerat", "wait_for_everyone", "lightning", "fabric", "deepspeed")
 NAMES_A_RANK = re.compile(r"rank|RANK|is_ma|_process|process_|is_global|master_|is_primary|is_chief|PROCID")
@@ -75,22 +67,27 @@ class _Search:
     def unanswered(self, function: Function) -> Iterator[tuple[Step, Use]]:
         """Yield the calls by which some ranks make a collective, while the others make none like it."""
         parted = [step for step in function.steps if step.reach.ranks != RANKS]
-        suspects = [(step, use) for step in parted for use in self._uses(step, function)]
+        suspects = self._all_uses(parted, function)
         if not suspects:
             return
-        uses = [(step, use) for step in function.steps for use in self._uses(step, function)]
-        families_by_ranks = {(use.collective.family, use.ranks) for _, use in uses}
+        uses = self._all_uses(function.steps, function)
         in_doubt = {use.collective.family for step, use in uses if step.reach.open_tests}
-        by_all = ((step, use) for step, use in uses if use.ranks == RANKS)
-        may_be_parted = {use.collective.family for step, use in by_all if self.flow.may_differ(*step.reach.open_tests)}
         may_answer = {step.reach.ranks for step in parted if self._may_answer(step, function)}
+        answers = self._answers(uses)
         said = set()
         for step, use in suspects:
             family, others = use.collective.family, RANKS - use.ranks
-            is_answered = (family, others) in families_by_ranks or family in may_be_parted or others in may_answer
-            if not is_answered and step not in said:
+            if (family, others) not in answers and others not in may_answer and step not in said:
                 said.add(step)
                 yield step, use._replace(is_sure=use.is_sure and family not in in_doubt)
+
+    def _answers(self, uses: list[tuple[Step, Use]]) -> set[tuple[str, frozenset[int]]]:
+        """The families of the collectives, each with the ranks that may be alone in making it."""
+        answers = {(use.collective.family, use.ranks) for _, use in uses}
+        for step, use in uses:
+            if use.ranks == RANKS and self.flow.may_differ(*step.reach.open_tests):
+                answers |= {(use.collective.family, frozenset({rank})) for rank in RANKS}
+        return answers
 
     @cached_property
     def listeners(self) -> set[Function]:
@@ -119,6 +116,9 @@ class _Search:
                         found.add(callee)
                         pending.append(callee)
         return found if starts_group else set()
+
+    def _all_uses(self, steps: list[Step], caller: Function) -> list[tuple[Step, Use]]:
+        return [(step, use) for step in steps for use in self._uses(step, caller)]
 
     def _uses(self, step: Step, caller: Function, depth: int = 0) -> list[Use]:
         call, reach = step

@@ -11,7 +11,7 @@ from ddpdoctor.scan import Place, PythonSource, Severity, Source, argument, scan
 
 from ..network.init_method import STALE_OR_DUPLICATE_RANKS
 from ..network.launcher_env import INVALID_LAUNCHER_ENV
-from ._flow import Flow, Function
+from ._flow import Flow, Function, Step
 from ._rank_tests import MAX_STEPS_BACK, WORLD_SIZE, last_name
 
 TAKES_A_RANK = {"init_process_group": (4, "world_size", 3), "DistributedSampler": (2, "num_replicas", 1)}
@@ -30,28 +30,27 @@ def ranks_fit_their_world(source: Source, case: Case) -> Iterator[Place]:
         return
     flow = Flow(source)
     for function in flow.functions:
-        for call, reach in function.steps:
-            package, _, name = source.name_of(call.func).rpartition(".")
-            if name not in TAKES_A_RANK or not package.startswith("torch."):
-                continue
-            position, size_name, size_position = TAKES_A_RANK[name]
-            given = argument(call, "rank", position)
-            if not given:
-                continue
-            size = argument(call, size_name, size_position)
-            origin = _origin(given, function, flow)
-            world = _origin(size, function, flow) if size else None
-            is_spawned = isinstance(origin, ast.Name) and function.parameters[:1] == (origin.id,)
-            if size and world:
-                highest = _highest_spawned(function, flow) if is_spawned and reach.is_sure else _number(origin)
-                is_sure = reach.is_sure and isinstance(given, ast.Constant) and isinstance(size, ast.Constant)
-                yield from _outside(call, origin, highest, world, "error" if is_sure else "warning")
-            if (
-                _is_local(origin)
-                and (not world or last_name(world) in GLOBAL_SIZES)
-                and not _is_for_one_node(call, flow)
-            ):
-                yield _local_as_global(given, name)
+        for step in function.steps:
+            package, _, name = source.name_of(step.call.func).rpartition(".")
+            if name in TAKES_A_RANK and package.startswith("torch."):
+                yield from _judge_call(name, step, function, flow)
+
+
+def _judge_call(name: str, step: Step, function: Function, flow: Flow) -> Iterator[Place]:
+    (call, reach), (position, size_name, size_position) = step, TAKES_A_RANK[name]
+    rank, size = argument(call, "rank", position), argument(call, size_name, size_position)
+    if not rank:
+        return
+    origin = _origin(rank, function, flow)
+    world = _origin(size, function, flow) if size else None
+    if world:
+        is_spawned = isinstance(origin, ast.Name) and function.parameters[:1] == (origin.id,)
+        highest = _highest_spawned(function, flow) if is_spawned and reach.is_sure else _number(origin)
+        is_sure = reach.is_sure and isinstance(rank, ast.Constant) and isinstance(size, ast.Constant)
+        yield from _outside(call, origin, highest, world, "error" if is_sure else "warning")
+    is_global = not world or last_name(world) in GLOBAL_SIZES
+    if is_global and _is_local(origin) and not _is_for_one_node(call, flow):
+        yield _local_as_global(rank, name)
 
 
 def _origin(node: ast.expr, function: Function, flow: Flow) -> ast.expr:

@@ -9,7 +9,7 @@ from typing import Iterator, NamedTuple
 from ddpdoctor import Case, Facts, Finding, JobActivity, Location, Problem, Remedy, Step, check
 from ddpdoctor.output.edit_steps import steps_for_edit
 
-COMMENT = re.compile(r"(?i)\s*(?:#|::|@?rem\b)")
+COMMENT = r"(?i)\s*(?:#|::|@?rem\b)"
 # For each way of writing it: an assignment that drops the old value, and the same with that value kept.
 # In sh, `${NAME:+...}` leaves no empty entry, which Python would take for the working folder.
 ASSIGNMENTS = {
@@ -19,11 +19,11 @@ ASSIGNMENTS = {
     r"""(\bPYTHONPATH=(?:"[^"]*"|'[^']*'|\$\([^)]*\)|`[^`]*`|[^\s;&|])+)""": r'\1"${PYTHONPATH:+:$PYTHONPATH}"',
 }
 MAKE_ASSIGNMENT = r"^((?:export\s+)?PYTHONPATH\s*):?=(\s*\S.*?)\s*$"
-KEEPS_THE_OLD_VALUE = re.compile(r"(?i)\$[{(]?PYTHONPATH|[%!]PYTHONPATH[%!]|=.*\$env:PYTHONPATH")
-ISOLATED_PYTHON = re.compile(
+KEEPS_THE_OLD_VALUE = r"(?i)\$[{(]?PYTHONPATH|[%!]PYTHONPATH[%!]|=.*\$env:PYTHONPATH"
+ISOLATED_PYTHON = (
     r"((?<![\w.-])(?:python[\d.]*(?:\.exe)?|py)\"?(?: +-[A-Za-z]+)*? +)-([a-zA-Z]*[IES][a-zA-Z]*) +(?!-c\b)"
 )
-EMPTIED = re.compile(r"\bunset +PYTHONPATH\b|\benv +(?:-i|-u +PYTHONPATH)\b|(?i:\bset +\"?PYTHONPATH=\"?\s*$)")
+EMPTIED = r"\bunset +PYTHONPATH\b|\benv +(?:-i|-u +PYTHONPATH)\b|(?i:\bset +\"?PYTHONPATH=\"?\s*$)"
 ONLY_ADD = "don't depend on the value of PYTHONPATH. The doctor kept its hook off it so that this line works"
 
 
@@ -78,9 +78,7 @@ NOT_DISTRIBUTED = Problem(
 def hook_was_loaded(facts: Facts) -> Iterator[Finding]:
     """Under `run`, the job's Pythons load the start-up hook."""
     activity = facts[JobActivity]
-    spared = () if activity.hook_is_on_pythonpath else activity.pythonpath_uses
-    drops = [Drop(use.path, use.line, use.text, None, ONLY_ADD) for use in spared]
-    drops += [drop for path, text in activity.scripts.items() for drop in _drops_in(path, text)]
+    drops = list(_drops(activity))
     has_ended_unseen = activity.exit_code is not None and not activity.hook_saw_torch and bool(drops)
     # A job that has been examined needs the hook only for --fix.
     if not (activity.unhooked or has_ended_unseen) or (activity.examined and not activity.fix):
@@ -105,13 +103,21 @@ def job_is_distributed(facts: Facts) -> Iterator[Finding]:
         yield NOT_DISTRIBUTED.warning(summary, launcher=one.launcher).located(one.location)
 
 
+def _drops(activity: JobActivity) -> Iterator[Drop]:
+    """Yield the lines for whose sake the hook was kept off PYTHONPATH, and the lines that take it off."""
+    if not activity.hook_is_on_pythonpath:
+        yield from (Drop(use.path, use.line, use.text, None, ONLY_ADD) for use in activity.pythonpath_uses)
+    for path, text in activity.scripts.items():
+        yield from _drops_in(path, text)
+
+
 def _drops_in(path: str, text: str) -> Iterator[Drop]:
     is_makefile = os.path.basename(path).lower().endswith(("makefile", ".mk"))
     for number, line in enumerate(text.splitlines(), 1):
-        if COMMENT.match(line):
+        if re.match(COMMENT, line):
             continue
         kept = _without_isolation(_keeping_the_old_path(line, is_makefile))
-        if EMPTIED.search(line):
+        if re.search(EMPTIED, line):
             yield Drop(path, number, line.strip(), None)
         elif kept != line:
             yield Drop(path, number, line.strip(), kept.strip())
@@ -119,7 +125,7 @@ def _drops_in(path: str, text: str) -> Iterator[Drop]:
 
 def _keeping_the_old_path(line: str, is_makefile: bool) -> str:
     """The line with PYTHONPATH's old value kept, if it replaces that."""
-    if KEEPS_THE_OLD_VALUE.search(line):
+    if re.search(KEEPS_THE_OLD_VALUE, line):
         return line
     if is_makefile and re.match(MAKE_ASSIGNMENT, line):
         return re.sub(MAKE_ASSIGNMENT, r"\1:=\2:$(PYTHONPATH)", line)
@@ -136,7 +142,7 @@ def _without_isolation(line: str) -> str:
         others = re.sub("[IES]", "", found[2])
         return f"{found[1]}-{others} " if others else found[1]
 
-    return ISOLATED_PYTHON.sub(other_options, line)
+    return re.sub(ISOLATED_PYTHON, other_options, line)
 
 
 def _place(drop: Drop) -> str:

@@ -47,15 +47,24 @@ def _is_a_mistake_in_the_code(raised: Raised) -> bool:
     message = raised.message.partition("\n")[0][:1000]
     if last and last.is_users and (is_mistake or re.match(r"raise [\w.]+\(", raised.source)):
         return not re.search(RELAYED, message) and not re.search("Interrupt|Exit", raised.type)
-    # In a mistake, a quoted name or a path is the user's own word: 'Namespace' object has no attribute 'gpu'.
-    is_about_the_machine = re.search(ABOUT_THE_MACHINE, re.sub(NAMES, "", message) if is_mistake else message)
-    if is_about_the_machine or re.search(MACHINE_ERRORS, raised.type):
+    if _is_about_the_machine(raised.type, message, is_mistake):
         return False
     if last is None or last.is_users:
         return is_mistake or last is not None
-    if re.search(MACHINERY, last.posix_path):
+    return _is_a_misused_library(raised, last.posix_path, is_mistake)
+
+
+def _is_about_the_machine(exception_type: str, message: str, is_mistake: bool) -> bool:
+    # In a mistake, a quoted name or a path is the user's own word: 'Namespace' object has no attribute 'gpu'.
+    words = re.sub(NAMES, "", message) if is_mistake else message
+    return bool(re.search(ABOUT_THE_MACHINE, words) or re.search(MACHINE_ERRORS, exception_type))
+
+
+def _is_a_misused_library(raised: Raised, path: str, is_mistake: bool) -> bool:
+    """Whether the library's file at `path` raised because of what it was given."""
+    if re.search(MACHINERY, path):
         return is_mistake and (raised.type.endswith(("TypeError", "PicklingError")) or "pickle" in raised.message)
-    return is_mistake or (raised.type == "RuntimeError" and bool(re.search(TENSOR_CODE, last.posix_path)))
+    return is_mistake or (raised.type == "RuntimeError" and bool(re.search(TENSOR_CODE, path)))
 
 
 def _fix_missing_module(case: Case) -> Iterator[Remedy]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Collection, Mapping, NamedTuple, Sequence
+from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from ddpdoctor.diagnosis.verdict import build_report, status_of
 from ddpdoctor.model.facts import Table, Unavailable, UnknownSection
@@ -92,23 +92,19 @@ def scan_project(
     for edit in edits:
         by_code.setdefault(edit.place.problem.code, []).append(edit)
     checks, advised_for = [*crashed, *runner.results()], _with_the_projects_packages(case, project) if edits else case
-    cues = {cue for rule in rules for cue in rule.cues}
-    matter = {name for name in unread if may_hold(name, list(cues))}
+    cues = list({cue for rule in rules for cue in rule.cues})
+    matter = {name for name in unread if may_hold(name, cues)}
     files = len({source.name for source in project.sources})
-    untested = [
-        _unparsed(unread, matter),
-        runner.silenced and f"{count(runner.silenced, 'place')} that a comment silences",
-    ]
     report = build_report(
         "scan",
-        [finding_for(each, advised_for, checks) for each in by_code.values()],
+        [finding_for(same, advised_for, checks) for same in by_code.values()],
         checks,
         complete=bool(project.sources) and not matter,
         order=list,
         ignored=runner.ignored,
         tables=(_table_of(unread, matter),) if unread else (),
         tested=(f"the text of {count(files, 'file')}",),
-        untested=(*(each for each in untested if each), "values set at run time"),
+        untested=tuple(_untested(unread, matter, runner.silenced)),
         facts={
             "scan": {
                 "files": files,
@@ -120,9 +116,13 @@ def scan_project(
     return Scan(report, edits)
 
 
-def _unparsed(unread: Mapping[str, str], matter: Collection[str]) -> str:
-    of_interest = f", of which {len(matter)} may hold what the rules look for" if matter else ""
-    return f"{count(len(unread), 'file')} that could not be parsed{of_interest}" if unread else ""
+def _untested(unread: Mapping[str, str], matter: Collection[str], silenced: int) -> Iterator[str]:
+    if unread:
+        of_interest = f", of which {len(matter)} may hold what the rules look for" if matter else ""
+        yield f"{count(len(unread), 'file')} that could not be parsed{of_interest}"
+    if silenced:
+        yield f"{count(silenced, 'place')} that a comment silences"
+    yield "values set at run time"
 
 
 def _table_of(unread: Mapping[str, str], matter: Collection[str]) -> Table:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from itertools import takewhile
 from typing import Callable, Iterator, Sequence
 
 from ddpdoctor.launchers.command import program_name
 from ddpdoctor.scan.launch import Allocation, Launch
 from ddpdoctor.scan.launch_command import read_task
-from ddpdoctor.scan.shell_syntax import statements
+from ddpdoctor.scan.shell_syntax import Statement, statements
 from ddpdoctor.scan.shell_values import ASSIGNMENT, UNKNOWN, ShellState, host_name, is_known
 from ddpdoctor.scan.slurm import job_variables, read_srun
 from ddpdoctor.scan.source import Source
@@ -22,6 +23,7 @@ ANY_NODE = -1
 """Where a script runs that is no batch script."""
 SHELLS = ("sh", "bash", "zsh")
 DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
+SET_UNKNOWN_VALUES = ("read", "unset", "let", "mapfile", "readarray")
 WRAPPERS = (
     *("env", "exec", "time", "nohup", "timeout", "stdbuf", "numactl", "taskset", "nsys"),
     *("uv", "poetry", "pixi", "conda", "mamba", "micromamba", "singularity", "apptainer"),
@@ -50,25 +52,23 @@ class Walk:
         if depth > MAX_DEPTH or self._characters_left < 0:
             return
         for statement in statements(text):
-            words = [each for word in statement.words for each in state.expand(word)]
-            name = "".join(words[:1])
+            words = [argument for word in statement.words for argument in state.expand(word)]
             is_certain = not (statement.is_conditional or statement.is_in_loop)
-            if all(map(ASSIGNMENT.match, words)) or name in DECLARATIONS:
-                names = [state.assign(word, is_certain) for word in words]
-                if name == "export":
-                    state.exported.update(names)
-            elif name in ("read", "unset", "let", "mapfile", "readarray"):
-                state.variables.update(dict.fromkeys(re.findall(r"\w+", " ".join(words[1:])), state.unknown))
-            elif name == "exit" and is_certain:
+            if words[:1] == ["exit"] and is_certain:
                 return
-            elif not statement.is_conditional:
-                for launch in self._run(words, state, depth + 1):
-                    if not statement.is_in_background or self._has_all_nodes(launch):
-                        yield launch._replace(line=statement.line)
-            elif name in ("source", ".", "eval"):
-                before = dict(state.variables)
-                list(self._run(words, state, depth + 1))
-                state.variables = dict(state.variables.items() & before.items())
+            if not _sets_variables(words, state, is_certain):
+                yield from self._launches_in(statement, words, state, depth + 1)
+
+    def _launches_in(self, statement: Statement, words: list[str], state: ShellState, depth: int) -> Iterator[Launch]:
+        """Yield the launches that a command is sure to make. A variable that it only may change becomes unknown."""
+        if not statement.is_conditional:
+            for launch in self._run(words, state, depth):
+                if not statement.is_in_background or self._has_all_nodes(launch):
+                    yield launch._replace(line=statement.line)
+        elif words[0] in ("source", ".", "eval"):
+            before = dict(state.variables)
+            list(self._run(words, state, depth))
+            state.variables = dict(state.variables.items() & before.items())
 
     def _has_all_nodes(self, launch: Launch) -> bool:
         """Whether srun starts a launch on each of several nodes, so that it can't be a mere part of the job."""
@@ -81,14 +81,11 @@ class Walk:
             return
         name = program_name(words[0])
         if ASSIGNMENT.match(words[0]):
-            start = next((index for index, word in enumerate(words) if not ASSIGNMENT.match(word)), len(words))
-            added = dict(word.split("=", 1) for word in words[:start])
-            yield from self._run(words[start:], state.child(added), depth)
-        elif name == "env" and ASSIGNMENT.match("".join(words[1:2])):
-            yield from self._run(words[1:], state, depth + 1)
+            assignments = list(takewhile(ASSIGNMENT.match, words))
+            added = dict(assignment.split("=", 1) for assignment in assignments)
+            yield from self._run(words[len(assignments) :], state.child(added), depth)
         elif name in WRAPPERS:
-            starts = (index for index in range(1, len(words)) if _is_a_command(words[index : index + 2], state))
-            yield from self._run(words[next(starts, len(words)) :], state, depth + 1)
+            yield from self._run(_wrapped_command(words, state), state, depth + 1)
         elif name == "srun":
             yield from self._srun(words, state, depth + 1)
         elif name == "eval":
@@ -96,16 +93,19 @@ class Walk:
         elif name in ("source", "."):
             yield from self._follow_file("".join(words[1:2]), state, depth)
         elif name in SHELLS:
-            start = next((index for index, word in enumerate(words) if index and word[:1] != "-"), len(words))
-            operand = "".join(words[start : start + 1])
-            if any(re.fullmatch(r"-\w*c\w*", option) for option in words[1:start]):
-                yield from self._follow(_as_code(operand, state), state.child({}), depth)
-            else:
-                yield from self._follow_file(operand, state.child({}), depth)
+            yield from self._shell(words[1:], state.child({}), depth)
         elif task := read_task(words, state):
             yield Launch(0, task, task)
         elif name.endswith(".sh"):
             yield from self._follow_file(words[0], state.child({}), depth)
+
+    def _shell(self, arguments: Sequence[str], state: ShellState, depth: int) -> Iterator[Launch]:
+        """Follow the script that a new shell is given, as a file or after -c."""
+        options = list(takewhile(lambda word: word.startswith("-"), arguments))
+        operand = "".join(arguments[len(options) :][:1])
+        if any(re.fullmatch(r"-\w*c\w*", option) for option in options):
+            return self._follow(_as_code(operand, state), state, depth)
+        return self._follow_file(operand, state, depth)
 
     def _follow_file(self, path: str, state: ShellState, depth: int) -> Iterator[Launch]:
         script = self._file_named(path)
@@ -124,6 +124,20 @@ class Walk:
         for one, other in zip(first, last):
             if one.step is None and len(first) == len(last):
                 yield Launch(0, one.first, other.first, step)
+
+
+def _sets_variables(words: Sequence[str], state: ShellState, is_certain: bool) -> bool:
+    """Carry out a command if all it does is to set variables, and return whether it was such a command."""
+    name = "".join(words[:1])
+    if all(map(ASSIGNMENT.match, words)) or name in DECLARATIONS:
+        names = [state.assign(word, is_certain) for word in words]
+        if name == "export":
+            state.exported.update(names)
+        return True
+    if name in SET_UNKNOWN_VALUES:
+        state.variables.update(dict.fromkeys(re.findall(r"\w+", " ".join(words[1:])), state.unknown))
+        return True
+    return False
 
 
 def _counts(allocation: Allocation) -> dict[str, str]:
@@ -152,7 +166,11 @@ def _as_code(text: str, state: ShellState) -> str:
     return UNKNOWN.sub(state.unknown, text)
 
 
-def _is_a_command(words: Sequence[str], state: ShellState) -> bool:
-    """Whether these words, among a wrapper's arguments, are the start of a command that can be followed."""
-    name = program_name(words[0])
-    return name in (*SHELLS, "srun") or read_task(words, state) is not None
+def _wrapped_command(words: Sequence[str], state: ShellState) -> Sequence[str]:
+    """A wrapper's arguments from the first that starts a command which can be followed."""
+    if program_name(words[0]) == "env" and ASSIGNMENT.match("".join(words[1:2])):
+        return words[1:]
+    for start in range(1, len(words)):
+        if program_name(words[start]) in (*SHELLS, "srun") or read_task(words[start : start + 2], state):
+            return words[start:]
+    return ()

@@ -56,21 +56,25 @@ class Transfer:
         with inference_mode(False):
             copies = [self._copied(each, role) for each, (role, _) in zip(call.tensors, call.method.tensors)]
             self.results = [] if call.only_contributes else list(zip(call.outputs, leaves(copies[0])))
-            if call.method.call in ("all_gather_into_tensor", "reduce_scatter_tensor"):
-                self._flat_collective(*([each.view(-1) for each in leaves(side)] for side in copies))
-            elif call.name == "alltoall":
-                self._all_to_all(*copies)
-            elif call.name == "gather_single":
-                self._gather_single(*copies)
-            elif call.name == "reduce_scatter":
-                self._reduce_scatter(self._only(copies[0]), self._only(copies[1]))
-            elif call.name == "allgather" and not has_shapes_for_gloo(call):
-                self._all_gather(self._only(copies[0]), self._only(copies[1]), is_even=SHAPES not in gaps)
-            else:
-                options = [] if self.options is None else [self.options]
-                self._issue(call.name, *copies, *options, *call.rest, **call.named)
+            self._make_the_calls(copies)
         can_be_polled = bool(gaps) or not call.completes_only_in_wait
         return work_class()([*earlier, *self.handles], call.outputs, self._copy_back, can_be_polled=can_be_polled)
+
+    def _make_the_calls(self, copies: Sequence[Any]) -> None:
+        call = self.call
+        if call.method.call in ("all_gather_into_tensor", "reduce_scatter_tensor"):
+            self._flat_collective(*([each.view(-1) for each in leaves(side)] for side in copies))
+        elif call.name == "alltoall":
+            self._all_to_all(*copies)
+        elif call.name == "gather_single":
+            self._gather_single(*copies)
+        elif call.name == "reduce_scatter":
+            self._reduce_scatter(self._only(copies[0]), self._only(copies[1]))
+        elif call.name == "allgather" and not has_shapes_for_gloo(call):
+            self._all_gather(self._only(copies[0]), self._only(copies[1]), is_even=SHAPES not in self.gaps)
+        else:
+            options = [] if self.options is None else [self.options]
+            self._issue(call.name, *copies, *options, *call.rest, **call.named)
 
     def _only(self, per_device: Sequence[Any]) -> Any:
         if len(per_device) != 1:
