@@ -1,4 +1,4 @@
-"""Makes a report from a peer without the token safe to show: its words become quotations, its advice this node's."""
+"""Words a report from the results of a peer without the token: its text becomes quotations, the rest this node's."""
 
 from __future__ import annotations
 
@@ -6,20 +6,19 @@ import re
 from dataclasses import replace
 from typing import Any, Iterable, Mapping
 
-from ddpdoctor.cluster.peer_advice import PeerAdvice
+from ddpdoctor.cluster.merge import NO_TRIAL_ACROSS_NODES
+from ddpdoctor.cluster.peer_advice import PeerAdvice, suggestions_in
 from ddpdoctor.cluster.transport.handshake import digest
-from ddpdoctor.cluster.transport.messages import PLAIN_VALUE, Examined, may_be_asked
-from ddpdoctor.model.facts import Section
+from ddpdoctor.cluster.transport.messages import PLAIN_VALUE, may_be_asked
+from ddpdoctor.cluster.transport.results import Found, Results
 from ddpdoctor.model.nodes import RollCall
-from ddpdoctor.model.problem import Case, Finding
+from ddpdoctor.model.problem import Case, Finding, Problem
+from ddpdoctor.model.remedy import Change
 from ddpdoctor.model.report import CheckResult, Configuration, Report, Subject
 from ddpdoctor.model.trial import Rank, Trial
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.declare import Probe
 
-QUOTED = "Another node's doctor reports:"
-"""The summary of a peer's finding. The peer's own is the first line of its evidence."""
-NO_TRIAL_ACROSS_NODES = "an all-reduce across nodes"
 MAX_QUOTE_LENGTH = 200
 WORD = re.compile(r"\w[\w.:,+-]{0,79}", re.ASCII)
 LABEL = re.compile(r"\w[\w.-]{0,79}(?: [\w.-]{1,20}){0,2}", re.ASCII)
@@ -33,23 +32,17 @@ def word(text: str) -> str:
 def vetted_rank(rank: Rank) -> Rank:
     """A peer's rank. Its error and stack are only ever shown as evidence."""
     notes = {name: word(value) if isinstance(value, str) else value for name, value in rank.notes.items()}
-    return replace(rank, stage=word(rank.stage), notes=notes)
-
-
-def wording(finding: Finding) -> str:
-    """What the node that found this said of it."""
-    return finding.evidence[0] if finding.summary == QUOTED else finding.summary
+    return Rank(rank.rank, word(rank.stage), rank.outcome, rank.error, rank.stack, rank.node, rank.longest_wait, notes)
 
 
 class Incoming:
-    """Vets the reports of peers against this node's own report and catalog."""
+    """Words the results of peers from this node's own report and catalog."""
 
     def __init__(self, own: Report, case: Case, catalog: Catalog) -> None:
-        self._own, self._job, self._catalog = own, case.job, catalog
-        self._rules = catalog.env_rules()
+        self._own, self._job, self._catalog, self._rules = own, case.job, catalog, catalog.env_rules()
         self._advice = PeerAdvice(case, catalog)
-        self._sections: dict[str, type[Section]] = {probe.id: probe.section for probe in catalog.of(Probe)}
-        self._titles = {RollCall.section_title, *(section.section_title for section in self._sections.values())}
+        self._needed_fields = {probe.id: probe.section.needed_by_peers for probe in catalog.of(Probe)}
+        self._titles = {RollCall.section_title, *(probe.section.section_title for probe in catalog.of(Probe))}
         self._own_words = {
             *("", "env://", NO_TRIAL_ACROSS_NODES, *RollCall("node", 1).untested(), *own.untested),
             *(check.detail for check in own.checks),
@@ -57,52 +50,38 @@ class Incoming:
         }
         self._shown_by_digest: dict[str, dict[str, str]] = {}
 
-    def examined(self, examined: Examined, call_id: str) -> Examined:
+    def node_report(self, results: Results, call_id: str) -> Report:
         """On node 0, another node's report on itself."""
-        report = replace(
-            self._report(examined.report),
-            findings=tuple(map(self._finding_of_a_node, examined.report.findings)),
-            key_facts=self._key_facts(examined, call_id),
-            facts={id: section for id, section in examined.report.facts.items() if self._is_usable(id, section)},
-        )
-        backend, _, device = examined.runs_on.partition(" on ")
-        runs_on = f"{word(backend)} on {word(device)}" if examined.runs_on else ""
-        return replace(examined, report=report, runs_on=runs_on)
+        report = self._report(results, map(self._finding_of_a_node, results.findings))
+        facts = {name: section for name, section in results.sections.items() if self._is_usable(name, section)}
+        return replace(report, key_facts=self._key_facts(results, call_id), facts=facts)
 
-    def verdict(self, verdict: Report, node: int) -> Report:
+    def job_report(self, results: Results, node: int) -> Report:
         """On another node, node 0's report on the job. The findings that are this node's own are shown in full."""
-        own, report = self._own, self._report(verdict)
-        known = {*own.tested, *(each for trial in report.trials for each in trial.tested())}
-        is_usable = verdict.backend in (None, "gloo", "nccl", own.backend, self._job.backend)
-        return replace(
-            report,
-            tool=own.tool,
-            schema_version=own.schema_version,
-            findings=tuple(self._finding_of_the_job(finding, node) for finding in verdict.findings),
-            headline=(*own.headline, f"node {node}"),
-            tables=own.tables,
-            key_facts=own.key_facts,
-            tested=tuple(each for each in verdict.tested if each in known),
-            working=self._working(verdict.working, report.trials),
-            backend=verdict.backend if is_usable else own.backend,
-            # No Change to the init method is tried across nodes, so it is the job's own.
-            init_method=verdict.init_method and (self._job.init_method or "env://"),
-        )
+        own = self._own
+        report = self._report(results, (self._finding_of_the_job(found, node) for found in results.findings))
+        return replace(report, headline=(*own.headline, f"node {node}"), tables=own.tables, key_facts=own.key_facts)
 
-    def _report(self, report: Report) -> Report:
-        """The parts that are vetted alike in both directions."""
-        trials = [each for each in report.trials if not each.change or may_be_asked(each.change, self._rules)]
-        return replace(
-            report,
-            checks=tuple(CheckResult(word(each.id), each.status, self._quoted(each.detail)) for each in report.checks),
-            subjects=tuple(
-                Subject(each.title, each.status, self._quoted(each.detail))
-                for each in report.subjects
-                if each.title in self._titles
-            ),
-            trials=tuple(map(self._trial, trials)),
-            untested=tuple(map(self._quoted, report.untested)),
-            ignored=tuple(map(word, report.ignored)),
+    def _report(self, results: Results, findings: Iterable[Finding]) -> Report:
+        own = self._own
+        trials = [self._trial(trial) for trial in results.trials if may_be_asked(trial.change or Change(), self._rules)]
+        can_be_tested = set(own.tested).union(*(trial.tested() for trial in trials))
+        subjects = [subject for subject in results.subjects if subject.title in self._titles]
+        backends = (None, "gloo", "nccl", own.backend, self._job.backend)
+        return Report(
+            own.schema_version,
+            own.tool,
+            results.verdict,
+            tuple(findings),
+            checks=tuple(CheckResult(word(told.id), told.status, self._quoted(told.detail)) for told in results.checks),
+            subjects=tuple(Subject(told.title, told.status, self._quoted(told.detail)) for told in subjects),
+            trials=tuple(trials),
+            working=_working(results.working, trials),
+            backend=results.backend if results.backend in backends else own.backend,
+            init_method=(self._job.init_method or "env://") if results.has_init_method else None,
+            tested=tuple(filter(can_be_tested.__contains__, results.tested)),
+            untested=tuple(map(self._quoted, results.untested)),
+            ignored=tuple(map(word, results.ignored)),
         )
 
     def _quoted(self, text: str) -> str:
@@ -112,67 +91,60 @@ class Incoming:
         return '"' + " ".join(text.replace('"', "'").split())[:MAX_QUOTE_LENGTH] + '"'
 
     def _trial(self, trial: Trial) -> Trial:
-        return replace(
-            trial,
-            backend=word(trial.backend),
-            device=word(trial.device),
-            launcher=word(trial.launcher),
+        return Trial(
+            word(trial.backend),
+            word(trial.device),
+            word(trial.launcher),
+            trial.world_size,
+            trial.passed,
             failed_stage=trial.failed_stage and word(trial.failed_stage),
+            change=trial.change,
             init_method=self._quoted(trial.init_method),
             rendezvous=trial.rendezvous and word(trial.rendezvous),
+            nnodes=trial.nnodes,
+            seconds=trial.seconds,
             earlier_failure=self._quoted(trial.earlier_failure),
             ranks=tuple(map(vetted_rank, trial.ranks)),
+            at_fault=trial.at_fault,
         )
 
-    def _working(self, working: Configuration | None, trials: Iterable[Trial]) -> Configuration | None:
-        """What is known to work, described from the trial that showed it."""
-        if working is None:
-            return None
-        proofs = [trial for trial in trials if trial.passed and trial.change == working.change]
-        return Configuration(proofs[-1].setup(), proofs[-1].launcher, proofs[-1].change) if proofs else None
-
-    def _finding_of_a_node(self, finding: Finding) -> Finding:
+    def _finding_of_a_node(self, found: Found) -> Finding:
         """If this node has found the very same, its own finding speaks for both."""
         for own in self._own.findings:
-            is_alike = (own.code, own.severity, own.summary) == (finding.code, finding.severity, finding.summary)
-            if is_alike and self._advice.changes_in(own) == self._advice.changes_in(finding):
+            is_alike = (own.code, own.severity, own.summary) == (found.code, found.severity, found.summary)
+            if is_alike and suggestions_in(own, self._rules) == found.suggestions:
                 return replace(own, location=None)
-        return replace(self._as_quotation(finding), remedies=self._advice.for_a_node(finding))
+        return replace(self._quotation(found), remedies=self._advice.for_a_node(found))
 
-    def _finding_of_the_job(self, finding: Finding, node: int) -> Finding:
-        own = [each for each in self._own.findings if each.code == finding.code and node in finding.nodes]
-        quotation = self._as_quotation(finding)
-        remedies = self._advice.for_the_job(finding, node, own)
+    def _finding_of_the_job(self, found: Found, node: int) -> Finding:
+        own = [finding for finding in self._own.findings if finding.code == found.code and node in found.nodes]
+        remedies = self._advice.for_the_job(found, node, own)
         if not own:
-            return replace(quotation, remedies=remedies)
-        in_full = replace(own[0], severity=finding.severity, nodes=finding.nodes, ranks=finding.ranks)
-        others = [each for each in quotation.evidence if each not in (QUOTED, in_full.summary)]
-        return replace(in_full, remedies=remedies).adding(*(each.summary for each in own[1:]), *others)
+            return replace(self._quotation(found), remedies=remedies)
+        in_full = replace(own[0], severity=found.severity, nodes=found.nodes, ranks=found.ranks, remedies=remedies)
+        further = (*(finding.summary for finding in own[1:]), found.summary, *found.evidence)
+        return in_full.adding(*(line for line in further if line != in_full.summary))
 
-    def _as_quotation(self, finding: Finding) -> Finding:
-        problem = self._catalog.problem(finding.code)
-        said = finding.evidence if finding.summary == QUOTED and finding.evidence else None
-        return Finding(
-            code=word(finding.code),
-            severity=finding.severity,
-            summary=QUOTED,
-            title=problem.title if problem else "A problem that this node's doctor doesn't know",
-            why=problem.why if problem else "",
-            evidence=said or (finding.summary, *finding.evidence),
-            nodes=finding.nodes,
-            ranks=finding.ranks,
-            stage=finding.stage and word(finding.stage),
-            caveat=problem.caveat if problem else None,
+    def _quotation(self, found: Found) -> Finding:
+        unknown = Problem(word(found.code), "A problem that this node's doctor doesn't know")
+        problem = self._catalog.problem(found.code) or unknown
+        return replace(
+            problem.finding(found.severity, "Another node's doctor reports:"),
+            evidence=(found.summary, *found.evidence),
+            is_quotation=True,
+            nodes=found.nodes,
+            ranks=found.ranks,
+            stage=found.stage and word(found.stage),
         )
 
-    def _key_facts(self, examined: Examined, call_id: str) -> dict[str, str]:
+    def _key_facts(self, results: Results, call_id: str) -> dict[str, str]:
         """Key facts that are equal between any two nodes if, and only if, their true values are."""
         comparable = {}
-        for label, shown in examined.report.key_facts.items():
+        for label, shown in results.key_facts.items():
             own = self._own.key_facts.get(label)
             first = {} if own is None else {digest(call_id, label, own): own}
             known = self._shown_by_digest.setdefault(label, first)
-            true = examined.digests.get(label) or digest(call_id, label, shown)
+            true = results.digests.get(label) or digest(call_id, label, shown)
             if true not in known:
                 known[true] = f"{shown} (value {len(known) + 1})" if shown in known.values() else shown
             is_readable = own is not None or LABEL.fullmatch(label)
@@ -181,7 +153,15 @@ class Incoming:
 
     def _is_usable(self, section_id: str, section: Any) -> bool:
         """Whether the fields that came unredacted, and can end up in a command as values, are plain."""
-        needed = self._sections[section_id].needed_by_peers if section_id in self._sections else ()
+        needed = self._needed_fields.get(section_id)
         if not needed:
             return section_id != "node"  # The merged report puts the node's number there.
         return isinstance(section, Mapping) and all(PLAIN_VALUE.fullmatch(str(section.get(name))) for name in needed)
+
+
+def _working(change: Change | None, trials: list[Trial]) -> Configuration | None:
+    """What is known to work, described from the last trial that passed with this Change."""
+    for trial in reversed(trials):
+        if trial.passed and (trial.change or Change()) == change:
+            return Configuration(trial.setup(), trial.launcher, trial.change)
+    return None

@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Callable, Hashable, Iterable, Iterator, Sequence, TypeVar
 
-from ddpdoctor.cluster.incoming import NO_TRIAL_ACROSS_NODES, wording
-from ddpdoctor.cluster.peer_advice import on_nodes
+from ddpdoctor.cluster.peer_advice import on_nodes, words_of
 from ddpdoctor.diagnosis.root_causes import downgrade_if_trial_passed
 from ddpdoctor.diagnosis.verdict import WORST_FIRST, build_report, is_complete
+from ddpdoctor.examine.examination import OTHER_MACHINES
 from ddpdoctor.model.problem import Finding
 from ddpdoctor.model.report import CheckResult, Report, Subject
 from ddpdoctor.model.words import numbered
 from ddpdoctor.plugins.catalog import Catalog
 
+NO_TRIAL_ACROSS_NODES = "an all-reduce across nodes"
 NODES_WITH_FULL_FACTS = 16
 MAX_VARIANTS = 3
 
@@ -26,43 +27,56 @@ def merge(nodes: NodeReports, across: Sequence[Report], catalog: Catalog, label_
 
     `nodes` starts with this node's own report, which also lends its headline and facts.
     """
-    own = nodes[0][1]
-    local: Iterable[Finding] = _folded(nodes) if label_nodes else own.findings
-    spanning = next((report for report in across if report.trials), None)
-    if spanning:  # A name that didn't resolve at first, say, while a pod's DNS settled.
-        local = (downgrade_if_trial_passed(finding, spanning.trials[0]) for finding in local)
-    found = [*(finding for report in across for finding in report.findings), *local]
-    everything = [*(report for _, report in nodes), *across]
+    own, everything = nodes[0][1], [*(report for _, report in nodes), *across]
+    local = list(_folded(nodes) if label_nodes else own.findings)
     failed_elsewhere = [trial for _, report in nodes[1:] for trial in report.trials[:1] if not trial.passed]
-    tested = [each for report in across for each in report.tested]
-    untested = [each for report in everything for each in report.untested]
-    if spanning:
-        untested = list(spanning.untested)
-    elif label_nodes:
-        untested = [each for each in untested if each != "other machines"] + [NO_TRIAL_ACROSS_NODES]
-    deciding = spanning or own
+    trials = [*own.trials, *failed_elsewhere[:MAX_VARIANTS]]
+    checks, subjects, tables = list(_worst_checks(nodes)), list(_worst_subjects(nodes)), list(own.tables)
+    findings: list[Finding] = []
+    facts = dict(own.facts)
+    for report in across:
+        findings += report.findings
+        checks += report.checks
+        subjects += report.subjects
+        tables += report.tables
+        trials += report.trials
+        facts.update(report.facts)
+        if report.trials:  # It overrules a name that didn't resolve at first, say, while a pod's DNS settled.
+            local = [downgrade_if_trial_passed(finding, report.trials[0]) for finding in local]
+    facts["other_nodes"] = [{"node": node, **report.facts} for node, report in nodes[1:NODES_WITH_FULL_FACTS]]
+    tried = _what_was_tried(everything, across, label_nodes)
     return build_report(
         "check",
-        (_with_problem(finding, catalog) for finding in found),
-        (*_worst_checks(nodes), *(check for report in across for check in report.checks)),
+        (_with_problem(finding, catalog) for finding in findings + local),
+        checks,
         complete=all(map(is_complete, everything)),
         headline=own.headline,
         key_facts=own.key_facts,
-        trials=(*own.trials, *failed_elsewhere[:MAX_VARIANTS], *(spanning.trials if spanning else ())),
-        subjects=(*_worst_subjects(nodes), *(subject for report in across for subject in report.subjects)),
-        tables=(*own.tables, *(table for report in across for table in report.tables)),
-        working=deciding.working if spanning or not label_nodes else None,
-        backend=deciding.backend,
-        init_method=deciding.init_method if spanning or not label_nodes else None,
-        tested=tuple(tested if spanning else (*own.tested, *tested)),
-        untested=tuple(dict.fromkeys(untested)),
+        trials=tuple(trials),
+        subjects=tuple(subjects),
+        tables=tuple(tables),
+        working=tried.working,
+        backend=tried.backend,
+        init_method=tried.init_method,
+        tested=tried.tested,
+        untested=tuple(dict.fromkeys(tried.untested)),
         ignored={code for report in everything for code in report.ignored},
-        facts={
-            **own.facts,
-            **{name: section for report in across for name, section in report.facts.items()},
-            "other_nodes": [{"node": node, **report.facts} for node, report in nodes[1:NODES_WITH_FULL_FACTS]],
-        },
+        facts=facts,
     )
+
+
+def _what_was_tried(everything: Sequence[Report], across: Sequence[Report], spans_nodes: bool) -> Report:
+    """The report that says what works and what was tested: that of a trial across the nodes, or else this node's."""
+    own, tested = everything[0], tuple(what for report in across for what in report.tested)
+    for report in across:
+        if report.trials:
+            return replace(report, tested=tested)
+    untested = tuple(what for report in everything for what in report.untested)
+    alone = replace(own, tested=own.tested + tested, untested=untested)
+    if not spans_nodes:
+        return alone
+    untested = (*(what for what in untested if what != OTHER_MACHINES), NO_TRIAL_ACROSS_NODES)
+    return replace(alone, working=None, init_method=None, untested=untested)
 
 
 def _with_problem(finding: Finding, catalog: Catalog) -> Finding:
@@ -85,31 +99,26 @@ def _folded(nodes: NodeReports) -> Iterator[Finding]:
     """One finding for each problem, which names its nodes and has the advice for each."""
     found = ((node, finding) for node, report in nodes for finding in report.findings)
     for numbers, findings in _grouped(found, lambda finding: (finding.code, finding.severity)):
-        wordings = _grouped(zip(numbers, findings), wording)[1 : MAX_VARIANTS + 1]
-        advice = _grouped(zip(numbers, findings), _advice_in)
-        remedies = [
-            on_nodes(numbered("node", where), remedy)
-            for where, same in advice[:MAX_VARIANTS]
-            for remedy in same[0].remedies
-        ]
-        others = [f"On {numbered('node', where)}: {wording(same[0])}" for where, same in wordings]
+        wordings = _grouped(zip(numbers, findings), lambda finding: words_of(finding)[0])[1 : MAX_VARIANTS + 1]
+        advice = _grouped(zip(numbers, findings), _advice_in)[:MAX_VARIANTS]
+        remedies = tuple(on_nodes(where, remedy) for where, same in advice for remedy in same[0].remedies)
+        others = [f"On {numbered('node', where)}: {words_of(same[0])[0]}" for where, same in wordings]
         # Each node has folded its own findings, so those that are left are independent of each other.
         first = findings[0].about(f"{findings[0].severity} {findings[0].code}")
         # A node's own trial numbers its ranks from 0, and a location may be in a file that only that node has.
-        location = first.location if all(each.location == first.location for each in findings) else None
-        yield replace(first, remedies=tuple(remedies), ranks=(), location=location).adding(*others).on(numbers)
+        location = first.location if all(finding.location == first.location for finding in findings) else None
+        yield replace(first, remedies=remedies, ranks=(), location=location).adding(*others).on(numbers)
 
 
 def _advice_in(finding: Finding) -> Hashable:
     """What tells one node's advice from another's. Equal words can come with another interface to name."""
-    return tuple((each.summary, repr(each.change)) for each in finding.remedies)
+    return tuple((remedy.summary, repr(remedy.change)) for remedy in finding.remedies)
 
 
 def _worst_checks(nodes: NodeReports) -> Iterator[CheckResult]:
-    for _, results in _grouped(
-        ((node, each) for node, report in nodes for each in report.checks), lambda each: each.id
-    ):
-        yield min(results, key=lambda result: WORST_FIRST.index(result.status))
+    in_order = ((node, check) for node, report in nodes for check in report.checks)
+    for _, checks in _grouped(in_order, lambda check: check.id):
+        yield min(checks, key=lambda check: WORST_FIRST.index(check.status))
 
 
 def _worst_subjects(nodes: NodeReports) -> Iterator[Subject]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from dataclasses import replace
-from typing import Callable
+from typing import Callable, TypeVar
 
 from ddpdoctor.cluster.incoming import Incoming
 from ddpdoctor.cluster.leader import RANKS_SENT
@@ -34,6 +34,8 @@ from ddpdoctor.cluster.transport.uplink import Uplink
 from ddpdoctor.examine.examination import Examination
 from ddpdoctor.model.report import Report
 from ddpdoctor.util.sockets import free_port
+
+T = TypeVar("T")
 
 
 class NodeAgent:
@@ -92,8 +94,9 @@ class NodeAgent:
     def report_from(self, verdict: Verdict, uplink: Uplink) -> Report:
         """The job's report as this node may show it, with this node's facts."""
         own, report = self._examination.finish(), verdict.report
-        if not uplink.is_trusted:
-            report = Incoming(own, self._examination.case, self._examination.catalog).verdict(report, self.node)
+        if report is None or not uplink.is_trusted:
+            incoming = Incoming(own, self._examination.case, self._examination.catalog)
+            report = incoming.job_report(verdict.results, self.node)
         facts = {**own.facts, "job": {**own.facts["job"], "node_rank": self.node}}
         return replace(report, facts=facts)
 
@@ -137,25 +140,23 @@ class NodeAgent:
             return Dials(dial_all(question.dials, uplink.call_id))
         if isinstance(question, FindPort):
             return FindPort(free_port())
-        answer: Tried | Examined
         if isinstance(question, Try):
-            answer = Tried(self._trials.run(question, self.node, lambda: uplink.send(Starting())))
-        else:
-            answer = self._examined()
-        return answer if uplink.is_trusted else self._redacted(answer, uplink.call_id)
+            tried = Tried(self._trials.run(question, self.node, lambda: uplink.send(Starting())))
+            return tried if uplink.is_trusted else self._redacted(lambda outgoing: outgoing.redacted(tried))
+        return self._examined(uplink)
 
-    def _examined(self) -> Examined:
+    def _examined(self, uplink: Uplink) -> Examined:
         report, trial = self._examination.finish(), self._examination.trial
-        trials = tuple(replace(each, ranks=self._trials.shortened(each.ranks[:RANKS_SENT])) for each in report.trials)
-        report = replace(report, trials=trials)
+        trials = (replace(run, ranks=self._trials.shortened(run.ranks[:RANKS_SENT])) for run in report.trials)
+        report, examined = replace(report, trials=tuple(trials)), Examined()
         if trial and trial.is_the_real_thing and trial.failed_stage in (None, "shutdown"):
-            return Examined(report, trial.world_size, f"{trial.backend} on {trial.device}")
-        return Examined(report, 0)
+            examined = Examined(ranks=trial.world_size, backend=trial.backend, device=trial.device)
+        if uplink.is_trusted:
+            return replace(examined, report=report)
+        return replace(examined, results=self._redacted(lambda outgoing: outgoing.node_results(report, uplink.call_id)))
 
-    def _redacted(self, answer: Tried | Examined, call_id: str) -> Tried | Examined:
+    def _redacted(self, redact: Callable[[Outgoing], T]) -> T:
         with self._redacting:
             if self._outgoing is None:
                 self._outgoing = Outgoing(self._examination.finish(), self._alias_group, self._examination.catalog)
-            if isinstance(answer, Examined):
-                return self._outgoing.examined(answer, call_id)
-            return self._outgoing.redacted(answer)
+            return redact(self._outgoing)

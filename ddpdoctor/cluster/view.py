@@ -15,6 +15,7 @@ from ddpdoctor.examine.context import ConnectedCluster
 from ddpdoctor.examine.examination import Examination
 from ddpdoctor.model.facts import Unavailable
 from ddpdoctor.model.nodes import Dial
+from ddpdoctor.model.report import Report
 from ddpdoctor.model.trial import Plan, Trial
 from ddpdoctor.model.words import numbered
 from ddpdoctor.plugins.context import Node
@@ -29,16 +30,17 @@ class Cluster(ConnectedCluster):
         self,
         coordinator: Coordinator,
         examined: Mapping[Peer, Examined],
+        reports: Mapping[Peer, Report],
         starter: ClusterStarter,
         examination: Examination,
     ) -> None:
-        self.nodes = [Node(each.node, told.report, told.ranks) for each, told in examined.items()]
+        self.nodes = [Node(peer.node, reports[peer], told.ranks) for peer, told in examined.items()]
         self.nodes.sort(key=lambda node: node.rank)
         self._coordinator = coordinator
         self._starter = starter
         self._examination = examination
         self._plan = examination.local_plan()
-        self._kinds = sorted({told.runs_on for told in examined.values()})
+        self._kinds = sorted({f"{word(told.backend)} on {word(told.device)}" for told in examined.values()})
         self._peers = {peer.node: peer for peer in examined}
 
     def plan(self) -> Plan:

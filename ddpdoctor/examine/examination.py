@@ -25,6 +25,8 @@ from ddpdoctor.process.target import TargetPython
 from ddpdoctor.trial.local import LocalStarter
 from ddpdoctor.trial.runner import Starter, TrialRunner
 
+OTHER_MACHINES = "other machines"
+
 
 class Examination:
     """This node's own probes, checks and trial. It also runs the scopes that come after the roll call."""
@@ -81,7 +83,7 @@ class Examination:
         comparable = {label: value for section in sections for label, value in section.comparable().items()}
         return self._own.report(
             checks=self.catalog.failures,
-            untested=["other machines"] if self.trial else ["an all-reduce", "other machines"],
+            untested=[OTHER_MACHINES] if self.trial else ["an all-reduce", OTHER_MACHINES],
             headline=tuple(filter(None, (section.headline() for section in sections))),
             key_facts={
                 label: value

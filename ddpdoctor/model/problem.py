@@ -201,6 +201,8 @@ class Finding:
     """The name of the rule that decided, for a check that has a table of rules."""
     quoted_error: str = field(default="", metadata=UNSAVED)
     """The error in the job's output that shows it, if there is one."""
+    is_quotation: bool = field(default=False, metadata=UNSAVED, compare=False)
+    """It comes from a node without the token, so that node's own summary is the first line of `evidence`."""
 
     def at(self, stage: str | None) -> Finding:
         """A copy that breaks this stage of a trial. With None, no trial can overrule it."""

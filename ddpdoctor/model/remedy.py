@@ -124,3 +124,5 @@ class Remedy:
     """One of several things worth a try. It is shown only if it was tried."""
     shared: Optional[SharedFix] = field(default=None, metadata=UNSAVED, repr=False, compare=False)
     """If set, it writes this remedy anew once all the report's findings are known."""
+    nodes: Tuple[int, ...] = field(default=(), metadata=UNSAVED, compare=False)
+    """In the report of several nodes, the nodes that found the fault on themselves and gave this advice."""

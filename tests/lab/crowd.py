@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ddpdoctor import Job, Options, free_port
 from ddpdoctor.cluster.cluster_check import ClusterCheck
+from ddpdoctor.cluster.outgoing import Outgoing
 from ddpdoctor.cluster.transport.handshake import Handshake
 from ddpdoctor.cluster.transport.messages import Done, Examined, Hello, pack, unpack
 from ddpdoctor.cluster.transport.wire import ConnectionSet, encode
@@ -39,7 +40,10 @@ def gather_crowd(size, sick):
         healthy = examination.finish()
         finding = SHM_TOO_SMALL.warning("/dev/shm has 64 MiB free.")
         unwell = replace(healthy, findings=(*healthy.findings, replace(finding, remedies=remedies(finding)[:1])))
-        well, ill = (encode(pack(Examined(report, 0))) for report in (healthy, unwell))
+        outgoing = Outgoing(healthy, 1, examination.catalog)
+        # A digest holds for one roll call only, so the key facts go as they are.
+        results = (replace(outgoing.results(report), key_facts=report.key_facts) for report in (healthy, unwell))
+        well, ill = (encode(pack(Examined(results=replace(told, sections=healthy.facts)))) for told in results)
         answers = {node: ill if node in sick else well for node in range(1, size)}
         crowd = threading.Thread(target=_attend, args=(job, answers), daemon=True)
         started = time.perf_counter()

@@ -20,6 +20,7 @@ from ddpdoctor.cluster.transport.messages import (
     pack,
     unpack,
 )
+from ddpdoctor.cluster.transport.results import Results
 from ddpdoctor.cluster.transport.wire import decode, encode
 from ddpdoctor.model.nodes import Refusal
 from ddpdoctor.model.report import SCHEMA_VERSION, Tool
@@ -27,6 +28,7 @@ from tests.lab.doctor import DOCTOR, start
 
 PATIENCE = 60
 """Seconds for what ought to happen at once, so that a busy machine doesn't matter."""
+HEALTHY = Results("ready")
 
 
 def start_node(rank, port, *flags, nnodes=2, env=None, only="host", join_timeout=PATIENCE):
@@ -116,10 +118,10 @@ class MockNode(Mock):
         self.shake_hands(token).send(Hello((rank,), nnodes, rank, host=new_nonce(), **hello))
         return self
 
-    def answer(self, report=None):
-        """Wait for the end of the roll call, and give this report."""
+    def answer(self, report=None, results=HEALTHY):
+        """Wait for the end of the roll call, and give this report or, as without the token, these results."""
         assert self.expect(Examine)
-        self.send(Examined(report or report_with(), 0))
+        self.send(Examined(report, results))
         return self
 
     def wait_until_seen(self):

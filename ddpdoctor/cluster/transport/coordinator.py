@@ -13,7 +13,6 @@ from ddpdoctor.cluster.transport.messages import Starting, Status, Working, pack
 from ddpdoctor.cluster.transport.roll_call import Peer
 from ddpdoctor.cluster.transport.wire import Connection, ConnectionSet, encode
 from ddpdoctor.model.nodes import Awaited, Overdue, RollCall
-from ddpdoctor.model.words import numbered
 
 TICK_SECONDS = 0.05
 
@@ -121,7 +120,7 @@ class Coordinator:
         self._connections.drop(peer.connection)
 
     def _announce(self) -> None:
-        nodes = [peer.node for peer in list(self._waiting.values())]
-        status = Status(self._awaited, numbered("node", nodes) if nodes else "")
+        nodes = sorted(peer.node for peer in list(self._waiting.values()))
+        status = Status(self._awaited, "node", tuple(nodes), len(nodes))
         self._progress(status.describe())
         self.tell(self.peers, status)

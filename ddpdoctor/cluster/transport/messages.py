@@ -6,21 +6,21 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Optional, Tuple
 
-from ddpdoctor.model.nodes import Awaited, Dial, Refusal
+from ddpdoctor.cluster.transport.results import Results
+from ddpdoctor.model.nodes import Awaited, Dial, Refusal, SeatName
 from ddpdoctor.model.remedy import Change
 from ddpdoctor.model.report import Report
-from ddpdoctor.model.serialize import ShapeError, from_json, to_json
+from ddpdoctor.model.serialize import ShapeError, from_json, saved_up_to, to_json
 from ddpdoctor.model.trial import Rank
+from ddpdoctor.model.words import MAX_SPANS, numbered
 from ddpdoctor.plugins.variables import EnvRules
 
-PROTOCOL = 3
+PROTOCOL = 4
 MAX_WORLD_SIZE = 1 << 20
 """A peer's number of ranks becomes the length of lists here."""
 SETTABLE_FLAGS = ("--rdzv-conf", "--local-addr", "--master-port")
 """All of a launcher's that another node may ask a trial here to change."""
 PLAIN_VALUE = re.compile(r"(?!-)[\w.:,=^%() *-]{0,200}")
-NUMBERED = re.compile(r"(?:node|rank)s? [0-9][0-9, -]{0,200}(?: and [0-9]{1,9} more)?")
-"""What `numbered` writes."""
 ACTIVITIES: dict[Awaited, str] = {
     "welcome": "Joining the roll call",
     "roll-call": "Roll call",
@@ -99,12 +99,17 @@ class Status:
     """What node 0 is waiting for. It holds no free text: each node words it for itself."""
 
     awaited: Awaited
-    whom: str = ""
+    seat_name: SeatName = "node"
+    seats: Tuple[int, ...] = field(default=(), metadata=saved_up_to(MAX_SPANS))
+    """The nodes or ranks that it waits for. Only the first few travel."""
+    count: int = 0
 
     def describe(self) -> str:
         """The progress line."""
-        activity = ACTIVITIES[self.awaited]
-        return f"{activity}: waiting for {self.whom}" if NUMBERED.fullmatch(self.whom) else activity
+        if not self.seats:
+            return ACTIVITIES[self.awaited]
+        more = f" and {self.count - len(self.seats)} more" if self.count > len(self.seats) else ""
+        return f"{ACTIVITIES[self.awaited]}: waiting for {numbered(self.seat_name, self.seats)}{more}"
 
 
 @dataclass(frozen=True)
@@ -122,15 +127,14 @@ class Examine:
 
 @dataclass(frozen=True)
 class Examined:
-    """A node's report on itself."""
+    """What a node found on itself: with the token its `report`, and without only its `results`."""
 
-    report: Report
-    ranks: int
+    report: Optional[Report] = None
+    results: Results = field(default_factory=Results)
+    ranks: int = 0
     """How many ranks this node brings to a trial; 0 if they didn't pass on their own."""
-    runs_on: str = ""
-    """Their backend and kind of device."""
-    digests: Mapping[str, str] = field(default_factory=dict)
-    """A digest of each key fact that was redacted, by which it can still be compared."""
+    backend: str = ""
+    device: str = ""
 
 
 @dataclass(frozen=True)
@@ -187,9 +191,10 @@ class Tried:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The job's report."""
+    """What node 0 found on the job: with the token its `report`, and without only its `results`."""
 
-    report: Report
+    report: Optional[Report] = None
+    results: Results = field(default_factory=Results)
     advisers: Tuple[int, ...] = ()
     """The nodes to whose own output the report points for advice."""
 

@@ -12,7 +12,6 @@ from ddpdoctor.cluster.transport.handshake import Handshake, digest, greet, job_
 from ddpdoctor.cluster.transport.messages import Greeting, Hello, Knock, Refused, Status, pack, unpack
 from ddpdoctor.cluster.transport.wire import ACCEPTED, Connection, ConnectionSet, encode
 from ddpdoctor.model.nodes import Arrival, Refusal, RollCall
-from ddpdoctor.model.words import numbered
 
 TICK_SECONDS = 0.05
 MAX_REFUSALS_KEPT = 64
@@ -162,7 +161,7 @@ class RollCaller:
 
     def _announce(self, progress: Callable[[str], None]) -> None:
         missing = [seat for seat in range(self._roll.expected) if seat not in self._claims][self._without_a_rank :]
-        status = Status("roll-call", numbered(self._roll.seat_name, missing) if missing else "")
+        status = Status("roll-call", self._roll.seat_name, tuple(missing), len(missing))
         progress(status.describe())
         encoded = encode(pack(status))
         for connection in self._hellos:
