@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import Future
 from typing import Callable, NamedTuple
 
+from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case
@@ -63,7 +64,9 @@ def attach(
     shape = Job(nnodes=1 if nodes.states.is_whole else 2)
     case = Case(shell, platform.system(), sys.executable, job=shape, live=True, doctor=own_command())
     recorded = judge_records(track, case, options, catalog)
-    report = hang_report(nodes.states, case, options, catalog, job.names(), nodes.untested, recorded)
+    report = hang_report(
+        nodes.states, case, options, catalog, job.names(), ReportPart(untested=nodes.untested), recorded
+    )
     return Attached(report, nodes.has_followed)
 
 

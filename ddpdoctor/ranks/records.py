@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Sequence
 
 from ddpdoctor.cluster.gather import Gather
+from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.examine.judge import judge
 from ddpdoctor.examine.schedule import Task, is_named
 from ddpdoctor.inside.hook._ddpdoctor_recorders import LONGEST_PAUSE_SECONDS
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.options import Options
-from ddpdoctor.model.problem import Case, Finding
+from ddpdoctor.model.problem import Case
 from ddpdoctor.model.report import CheckResult
 from ddpdoctor.model.serialize import to_json
 from ddpdoctor.plugins.catalog import Catalog
@@ -25,21 +26,6 @@ SECONDS_TO_JOIN = LONGEST_PAUSE_SECONDS + 5
 """Each node keeps its own time, so it waits for the others' next turn."""
 
 
-class JudgedRecords(NamedTuple):
-    """A job's records, if it has any, and what the checks make of them."""
-
-    records: RankRecords | None = None
-    findings: Sequence[Finding] = ()
-    results: Sequence[CheckResult] = ()
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        return {self.records.section_id: to_json(self.records)} if self.records else {}
-
-
-NO_RECORDS = JudgedRecords()
-
-
 def recorder_list(catalog: Catalog, options: Options) -> list[list[str]]:
     """The Recorders that are not skipped, as the hook reads them."""
     return [
@@ -51,15 +37,15 @@ def recorder_list(catalog: Catalog, options: Options) -> list[list[str]]:
 
 def judge_records(
     track: JobTrack, case: Case, options: Options, catalog: Catalog, with_other_nodes: bool = False
-) -> JudgedRecords:
+) -> ReportPart:
     """Run the checks of the scope `records`. With other nodes that may take `SECONDS_TO_JOIN`."""
     records, crashes = _own_records(track, options, catalog)
     if not records.records:
-        return JudgedRecords(results=crashes)
+        return ReportPart(checks=tuple(crashes))
     if with_other_nodes:
         records = _with_other_nodes(records, track, catalog)
     findings, results = judge("records", records, case, options, catalog)
-    return JudgedRecords(records, findings, [*crashes, *results])
+    return ReportPart.of_section(records) + ReportPart.of_checks(findings, [*crashes, *results], options.ignore)
 
 
 def _with_other_nodes(own: RankRecords, track: JobTrack, catalog: Catalog) -> RankRecords:

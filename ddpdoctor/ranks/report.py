@@ -14,31 +14,20 @@ from ddpdoctor.model.ranks import RankStates
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.words import count
 from ddpdoctor.plugins.catalog import Catalog
-from ddpdoctor.ranks.records import NO_RECORDS, JudgedRecords
 
 
 def hang_report(
-    job: RankStates,
-    case: Case,
-    options: Options,
-    catalog: Catalog,
-    names: Sequence[str] = (),
-    untested: Sequence[str] = (),
-    recorded: JudgedRecords = NO_RECORDS,
+    job: RankStates, case: Case, options: Options, catalog: Catalog, names: Sequence[str] = (), *others: ReportPart
 ) -> Report:
-    """The report on a job's ranks alone. `names` start its headline."""
+    """The report on a running job's ranks. `names` start its headline, and `others` follow the ranks' findings."""
     named = ReportPart(headline=tuple(filter(None, names)))
-    ranks = judge_ranks(job, case, options, catalog, recorded)
-    return (named + ranks + ReportPart(untested=tuple(untested), facts=recorded.facts)).report("attach")
+    return sum(others, named + judge_ranks(job, case, options, catalog)).report("attach")
 
 
-def judge_ranks(
-    job: RankStates, case: Case, options: Options, catalog: Catalog, recorded: JudgedRecords = NO_RECORDS
-) -> ReportPart:
-    """What the ranks' states and records show. That is complete only if some rank was seen to make progress."""
+def judge_ranks(job: RankStates, case: Case, options: Options, catalog: Catalog) -> ReportPart:
+    """What the ranks' states show. That is complete only if some rank was seen to make progress."""
     findings, results = judge("ranks", job, case, replace(options, only=(), skip=()), catalog)
-    checks = [*results, *recorded.results, *catalog.failures]
-    part = ReportPart.of_section(job) + ReportPart.of_checks([*findings, *recorded.findings], checks, options.ignore)
+    part = ReportPart.of_section(job) + ReportPart.of_checks(findings, [*results, *catalog.failures], options.ignore)
     seen = len(job.each())
     ranks = count(seen, "rank") if job.is_whole or not job.world_size else f"{seen} of {job.world_size} ranks"
     headline = tuple(filter(None, (ranks, job.headline())))

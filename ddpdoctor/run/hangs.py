@@ -87,7 +87,9 @@ class HangHandler:
         return fold_hang_into(output, hang) if causes_among(hang.findings, failure) else output
 
     def _judge(self, states: RankStates, names: Sequence[str] = (), untested: Sequence[str] = ()) -> Report:
-        return hang_report(states, self._case(), self._options, self._catalog, names, untested)
+        return hang_report(
+            states, self._case(), self._options, self._catalog, names, ReportPart(untested=tuple(untested))
+        )
 
     def _on_report(self, standstill: Standstill) -> bool:
         """Print what is new, and end the job if that is due. Return whether this standstill needs no further report."""

@@ -247,9 +247,7 @@ class JobRunner:
         """Yield the part of each source that goes into the last report, however the job has ended."""
         yield self._judge(activity)
         if self._records:
-            yield ReportPart.of_checks(
-                self._records.judged.findings, self._records.judged.results, self._options.ignore
-            )
+            yield self._records.part
         for fault in (
             *self._faults,
             *(self._watcher.faults if self._watcher else ()),

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import Callable, Sequence
 
+from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.inside.hook._ddpdoctor_recorders import pause_at
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case, Finding
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.ranks.job_track import JobTrack
-from ddpdoctor.ranks.records import JudgedRecords, judge_records
+from ddpdoctor.ranks.records import judge_records
 from ddpdoctor.ranks.sampler import Round
 from ddpdoctor.run.rank_watch import RankWatcher
 
 
 class RecordWatcher:
-    """Listens to the sampler's rounds, and keeps the latest finding of each code for the last report."""
+    """Listens to the sampler's rounds, and keeps the latest finding of each code."""
 
     def __init__(
         self,
@@ -26,7 +28,8 @@ class RecordWatcher:
         case: Callable[[], Case],
         on_findings: Callable[[Sequence[Finding]], None],
     ) -> None:
-        self.judged = JudgedRecords()
+        self.part = ReportPart()
+        """For the last report."""
         self._ranks, self._options, self._catalog = ranks, options, catalog
         self._case, self._on_findings = case, on_findings
         self._judged_at: dict[JobTrack, float] = {}
@@ -49,10 +52,11 @@ class RecordWatcher:
 
     def _judge(self, track: JobTrack, with_other_nodes: bool) -> None:
         latest = judge_records(track, self._case(), self._options, self._catalog, with_other_nodes)
-        before = self.judged
-        findings = {finding.code: finding for finding in (*before.findings, *latest.findings)}
+        both = self.part + latest
+        findings = {finding.code: finding for finding in both.findings}
         # A check that has found something, or has crashed, doesn't pass later.
-        faults = [result for result in before.results if result.status not in ("passed", "skipped")]
-        results = {result.id: result for result in (*before.results, *latest.results, *faults)}
-        self.judged = JudgedRecords(latest.records or before.records, [*findings.values()], [*results.values()])
+        faults = [check for check in self.part.checks if check.status not in ("passed", "skipped")]
+        checks = {check.id: check for check in (*self.part.checks, *latest.checks, *faults)}
+        ignored = tuple(set(both.ignored))
+        self.part = replace(both, findings=(*findings.values(),), checks=(*checks.values(),), ignored=ignored)
         self._on_findings(latest.findings)
