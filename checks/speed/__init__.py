@@ -1,0 +1,1 @@
+"""Why a running job is slow."""
