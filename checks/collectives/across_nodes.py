@@ -136,7 +136,7 @@ def _blaming_nodes(finding: Finding, nodes: Sequence[int], facts: Facts) -> Find
 
 @check("cluster-trial.all-reduce", scope="cluster")
 def cluster_all_reduce_works(facts: Facts) -> Iterator[Finding]:
-    """The ranks of all nodes meet, and every element of their sum is right."""
+    """The ranks of all nodes join one group, and every element of their sum is right."""
     trial = facts[ClusterTrial]
     nodes = {rank.node for rank in trial.ranks if rank.rank in trial.at_fault}
     return (finding.on(nodes if len(nodes) < trial.nnodes else ()) for finding in judge_trial(trial))

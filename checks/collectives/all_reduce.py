@@ -40,7 +40,7 @@ MAX_ERRORS_QUOTED = 3
 
 @probe(Trial)
 def probe_all_reduce(context: Context) -> Trial:
-    """Run this node's ranks through a real all-reduce, meeting as the job's would."""
+    """Run this node's ranks through a real all-reduce, with the job's kind of rendezvous."""
     if context.options.passive:
         raise Unavailable("not run in a passive examination")
     distributed_build(context.facts)
@@ -54,7 +54,7 @@ def probe_all_reduce(context: Context) -> Trial:
         stands_in_for=placement.stands_in_for,
     )
     if context.job.nnodes > 1:
-        # The job's master is for all nodes to meet at, so this node's own ranks meet elsewhere.
+        # The job's master is for the rendezvous of all nodes, so this node's own ranks connect elsewhere.
         plan = replace(plan, env={**plan.env, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": None})
     elif network and network.dial == "stranger" and not network.master.own_addresses:
         raise Unavailable(f"not run, since its ranks would join whatever listens on {network.endpoint}")
@@ -101,7 +101,7 @@ def _other_rendezvous(case: Case, trial: Trial) -> Iterator[Remedy]:
     if case.job.master_port:
         yield _guess("use another port.", move_master(case, port=unused_port(case)))
     if InitMethod.parse(trial.init_method).scheme != "file":
-        yield _guess("let the ranks meet in a file.", Change(init_method=file_store(case)))
+        yield _guess("use a file for the rendezvous.", Change(init_method=file_store(case)))
 
 
 def _other_networks(case: Case, trial: Trial) -> Iterator[Remedy]:
@@ -121,7 +121,9 @@ def _fix_rank_hung(case: Case) -> Iterator[Remedy]:
     Details: `trial`, the Trial that failed.
     """
     yield from things_worth_trying(case)
-    yield Remedy("see where each rank stood with -v. If this machine is only slow, allow more time with --timeout.")
+    yield Remedy(
+        "see where each rank was blocked with -v. If this machine is only slow, allow more time with --timeout."
+    )
 
 
 def _fix_trial_failed(case: Case) -> Iterator[Remedy]:
@@ -131,7 +133,7 @@ def _fix_trial_failed(case: Case) -> Iterator[Remedy]:
     """
     yield from things_worth_trying(case)
     trial = case.details.get("trial")
-    yield Remedy("run the doctor again with -v, and mend what the last frame of the first rank's traceback names.")
+    yield Remedy("run the doctor again with -v, and correct what the last frame of the first rank's traceback names.")
     variables = {"TORCH_CPP_LOG_LEVEL": "INFO", "TORCH_SHOW_CPP_STACKTRACES": "1"}
     if trial is not None and "nccl" in backends_in(trial.backend):
         variables["NCCL_DEBUG"] = "INFO"
@@ -173,7 +175,7 @@ RANK_HUNG = Problem(
 TRIAL_FAILED = Problem(
     code="trial-failed",
     title="The trial failed",
-    why="It makes the calls that every job makes, so yours will meet this error too. Its cause is not a known one.",
+    why="It makes the calls that every job makes, so yours will get this error too. Its cause is not a known one.",
     remedies=_fix_trial_failed,
     tier=Tier.SYMPTOM,
 )
@@ -233,7 +235,7 @@ NATIVE_CRASH = Problem(
 FAILS_NOW_AND_THEN = Problem(
     code="fails-now-and-then",
     title="The trial failed once and then passed",
-    why="A bad link or card can fail only some of the time, and a long job will meet it.",
+    why="A bad link or card can fail only some of the time, and a long job will run into it.",
     remedies=[Remedy("run the doctor a few more times, with --deep, before you trust this machine.")],
 )
 BY_OUTCOME = {"hung": RANK_HUNG, "crashed": NATIVE_CRASH, "wrong-sum": WRONG_SUM}
@@ -266,5 +268,5 @@ def judge_trial(trial: Trial) -> Iterator[Finding]:
 
 @check("trial.all-reduce", needs="torch.distributed")
 def all_reduce_works(facts: Facts) -> Iterator[Finding]:
-    """Real ranks meet, and every element of their sum is right."""
+    """Real ranks join one group, and every element of their sum is right."""
     return judge_trial(facts[Trial])

@@ -164,7 +164,7 @@ def operations_work(facts: Facts) -> Iterator[Finding]:
     elif failing:
         gaps = gaps_by_use(operations, build.release, facts[Interpreter].packages)
         is_the_jobs = not build.has_nccl and not facts.job.uses("gloo") and any(gaps.values())
-        # The job meets this only once it is on Gloo, so it is listed after the reason for going there.
+        # The job runs into this only once it is on Gloo, so it is listed after the reason for going there.
         finding = replace(GLOO_UNSUPPORTED_OPERATION.warning(in_users_terms(gaps), *evidence), tier=Tier.SYMPTOM)
         yield finding if is_the_jobs or facts.job.can_be_patched else replace(finding, severity="info")
 

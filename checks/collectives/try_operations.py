@@ -31,7 +31,7 @@ class Result(NamedTuple):
 def probe_operations(context: Context) -> Operations:
     """Try the operations on Gloo wherever it is offered in place of NCCL, and with --deep on the job's backend.
 
-    The ranks meet in a file, which works in every release, whatever is wrong with the job's own rendezvous.
+    The rendezvous is in a file, which works in every release, whatever is wrong with the job's own.
     """
     facts, trial = context.facts, context.facts[Trial]
     facts.get(Search)  # That has a budget, so it goes first.

@@ -11,7 +11,7 @@ import time
 from typing import Any, Callable
 
 LOOKUP_SECONDS = 6.0
-DIAL_SECONDS = 3.0
+CONNECT_SECONDS = 3.0
 # Windows words its errors in the user's language, so only their numbers are read.
 ERRORS = {
     "in-use": (errno.EADDRINUSE, 10048),
@@ -39,7 +39,7 @@ def look_up(names: dict[str, str | None]) -> dict[str, dict[str, Any]]:
 
 def _resolve(name: str) -> dict[str, Any]:
     try:
-        # As bytes, since Python's own IDNA step would reject or mend what torch passes on as it is.
+        # As bytes, since Python's own IDNA step would reject or change what torch passes on as it is.
         found = socket.getaddrinfo(os.fsencode(name), None, type=socket.SOCK_STREAM)
     except OSError as error:
         return {"name": name, "error": "no-answer" if error.errno in (socket.EAI_AGAIN, 11002) else "no-such-name"}
@@ -74,21 +74,21 @@ def _source_for(address: str) -> str | None:
 def examine(
     tell: Callable[..., None], names: dict[str, str | None], port: int, serves: bool | None, port_is_named: bool
 ) -> dict[str, Any]:
-    """Look up the names, dial loopback, and bind and dial the master port if this machine `serves` it.
+    """Look up the names, connect to loopback, and bind and connect to the master port if this machine `serves` it.
 
     With `serves` None, it serves the port if the master's address is its own.
     """
     lookups = look_up(names)
     tell()
-    found: dict[str, Any] = {"lookups": lookups, "loopback": _serve_and_dial(["127.0.0.1"], 0)}
+    found: dict[str, Any] = {"lookups": lookups, "loopback": _serve_and_connect(["127.0.0.1"], 0)}
     if serves or (serves is None and lookups["master"].get("own_addresses")):
         found["bind"] = _bind_result(port)
         found["owner"] = _owner(port) if found["bind"] == "in-use" else None
         tell()
         # A port that the job doesn't name, or can't have, is left to whoever wants it.
-        dialled = port if port_is_named and found["bind"] == "ok" else 0
+        tried = port if port_is_named and found["bind"] == "ok" else 0
         addresses = lookups["master"].get("addresses")
-        found["dial"] = _serve_and_dial(addresses[:2], dialled) if addresses else None
+        found["dial"] = _serve_and_connect(addresses[:2], tried) if addresses else None
     return found
 
 
@@ -117,8 +117,8 @@ def _bind_result(port: int) -> str:
     return "ok"
 
 
-def _serve_and_dial(addresses: list[str], port: int) -> str:
-    """Listen on the port, dial it at each address until one works, and return how that went.
+def _serve_and_connect(addresses: list[str], port: int) -> str:
+    """Listen on the port, connect to it at each address until one works, and return how that went.
 
     `stranger` means that the connection was taken by something other than our own listener.
     """
@@ -128,7 +128,7 @@ def _serve_and_dial(addresses: list[str], port: int) -> str:
             with _bound(port) as server:
                 server.listen()
                 server.settimeout(1)
-                with socket.create_connection((address, server.getsockname()[1]), DIAL_SECONDS):
+                with socket.create_connection((address, server.getsockname()[1]), CONNECT_SECONDS):
                     try:
                         server.accept()[0].close()
                     except socket.timeout:

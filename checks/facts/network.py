@@ -66,7 +66,7 @@ class Interface:
 
 @dataclass(frozen=True)
 class Network(Section, id="network", title="Network", order=40):
-    """This machine's names and interfaces, and what came of binding and dialling the master port."""
+    """This machine's names and interfaces, and what came of binding and connecting to the master port."""
 
     own_name: Lookup
     launchers_name: Lookup
@@ -77,11 +77,11 @@ class Network(Section, id="network", title="Network", order=40):
     launcher_uses_its_name: bool
     interfaces: tuple[Interface, ...]
     loopback: str = "ok"
-    """How dialling 127.0.0.1 went: ok, or a key of DIAL_FAILURES."""
+    """How connecting to 127.0.0.1 went: ok, or a key of DIAL_FAILURES."""
     bind: str | None = None
     """ok, in-use or not-permitted. None where the port is not this process's to serve."""
     dial: str | None = None
-    """How dialling a listener of our own went, by the master's address."""
+    """How connecting to a listener of our own went, by the master's address."""
     owner: str | None = None
 
     @property
@@ -107,7 +107,7 @@ class Network(Section, id="network", title="Network", order=40):
 
 
 def dial_failure(result: str | None) -> str:
-    """Word a failed connection, as the end of a sentence that starts with "Dialling the master"."""
+    """Word a failed connection, as the end of a sentence that starts with "Connecting to the master"."""
     return DIAL_FAILURES.get(result or "", "failed")
 
 

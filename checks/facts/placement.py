@@ -202,5 +202,5 @@ def no_gpu_training(problem: Problem, facts: Facts, summary: str, /, *evidence: 
     may_be_for_cpus = not facts.job.uses("nccl") and (facts.job.uses("gloo") or hides_all_gpus(facts))
     finding = problem.finding("warning" if may_be_for_cpus else "error", summary, *evidence, **details)
     placement = facts.get(Placement)
-    trial_meets_it = placement is not None and (placement.device != "cpu" or placement.uses("nccl"))
-    return finding if trial_meets_it else finding.at(None)
+    trial_shows_it = placement is not None and (placement.device != "cpu" or placement.uses("nccl"))
+    return finding if trial_shows_it else finding.at(None)

@@ -80,7 +80,7 @@ def _fix_gpu_program_fault(case: Case) -> Iterator[Remedy]:
 GPU_HARDWARE_FAULT = Problem(
     code="gpu-hardware-fault",
     title="A GPU has a hardware fault",
-    why="No setting of torch or NCCL mends it.",
+    why="No setting of torch or NCCL fixes it.",
     signatures=[
         "uncorrectable ECC error encountered",
         "uncorrectable NVLink error detected",
@@ -116,7 +116,7 @@ GPU_PROGRAM_FAULT = Problem(
     code="gpu-program-fault",
     title="The driver stopped a program for a fault on the GPU",
     why="That is most often an access out of bounds in one of its kernels. The GPU stays usable.",
-    signatures=[Signature(_xids_that(Action.MEND_THE_PROGRAM), "NVRM: Xid (PCI:0000:3b:00): 31, pid=7, name=python")],
+    signatures=[Signature(_xids_that(Action.FIX_THE_PROGRAM), "NVRM: Xid (PCI:0000:3b:00): 31, pid=7, name=python")],
     remedies=_fix_gpu_program_fault,
     tier=Tier.SYMPTOM,
 )
@@ -264,4 +264,4 @@ def _note_on(xid: Xid) -> Problem | None:
     meaning = _meaning(xid)
     if meaning is None:
         return None if xid.was_reset else UNKNOWN_XID
-    return {Action.MEND_THE_PROGRAM: GPU_PROGRAM_FAULT, Action.RECOVER_IMEX: None}.get(meaning.action, PAST_XID)
+    return {Action.FIX_THE_PROGRAM: GPU_PROGRAM_FAULT, Action.RECOVER_IMEX: None}.get(meaning.action, PAST_XID)

@@ -13,7 +13,7 @@ class Action(enum.Enum):
     """What it takes to make a GPU usable again, the least first. Each value ends the sentence "NVIDIA's action is"."""
 
     NONE = "none"
-    MEND_THE_PROGRAM = "to start the program again"
+    FIX_THE_PROGRAM = "to start the program again"
     RECOVER_IMEX = "to recover the IMEX domain"
     RESET_WHEN_CONVENIENT = "a reset when that is convenient"
     RESET = "a reset"
@@ -48,14 +48,14 @@ NVLINK_5_XIDS = range(144, 151)
 MEMORY_XIDS = (48, 94, 95)
 RECOVER_IMEX_DOMAIN = 5
 XIDS = {
-    **dict.fromkeys((11, 25, 32, 69, 80), Meaning("the GPU was sent invalid work", Action.MEND_THE_PROGRAM)),
+    **dict.fromkeys((11, 25, 32, 69, 80), Meaning("the GPU was sent invalid work", Action.FIX_THE_PROGRAM)),
     **dict.fromkeys(
         (37, 38, 44, 66, 67, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161),
         Meaning("an error that doesn't stop the GPU", Action.NONE),
     ),
-    13: Meaning("a graphics exception", Action.MEND_THE_PROGRAM),
-    31: Meaning("a memory page fault", Action.MEND_THE_PROGRAM),
-    43: Meaning("the GPU stopped a program's work", Action.MEND_THE_PROGRAM),
+    13: Meaning("a graphics exception", Action.FIX_THE_PROGRAM),
+    31: Meaning("a memory page fault", Action.FIX_THE_PROGRAM),
+    43: Meaning("the GPU stopped a program's work", Action.FIX_THE_PROGRAM),
     45: Meaning("clean-up after another error, or a kill", Action.NONE),
     46: Meaning("the GPU stopped processing", Action.RESET),
     48: Meaning("a double-bit ECC error", Action.RESET),

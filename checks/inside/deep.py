@@ -125,7 +125,7 @@ def measure_bandwidth(tell: Callable[..., None], device: Any, max_bytes: int) ->
 
 
 def _rounds(world_size: int) -> Iterator[list[tuple[int, int]]]:
-    """Yield the pairs to time, in rounds. With many ranks, each meets just its two neighbours."""
+    """Yield the pairs to time, in rounds. With many ranks, each is paired just with its two neighbours."""
     if world_size > MAX_RANKS_FOR_ALL_PAIRS:
         last = min(world_size, MAX_RANKS_PAIRED) - 1
         yield from ([(rank, rank + 1) for rank in range(start, last, 2)] for start in (0, 1))

@@ -19,7 +19,7 @@ ONLY_FOR_NCCL = ("pg_options", "device_id")
 
 
 class ProcessGroupNCCL:
-    """Stands in for torch's class, so that code can fill in options which Gloo then never sees."""
+    """A mock of torch's class, so that code can fill in options which Gloo then never sees."""
 
     class Options:
         def __init__(self, *_: Any, **named: Any) -> None:
@@ -38,7 +38,7 @@ def gloo_for_nccl(c10d: Any, folder: str, tell: Tell, after_import: Callable[...
     c10d.barrier = _without_refused_device_ids(c10d.barrier, tell)
     c10d.is_nccl_available = _true_where_demanded(c10d.is_nccl_available, tell)
     for module in (c10d, sys.modules["torch.distributed"]):
-        _offer_the_stand_in(module, tell)
+        _offer_the_proxy_for(module, tell)
     after_import("accelerate.state", lambda module: _let_accelerate_choose(module.PartialState, tell))
 
 
@@ -111,7 +111,7 @@ def _true_where_demanded(is_nccl_available: Callable[[], bool], tell: Tell) -> A
     return answer
 
 
-def _offer_the_stand_in(module: Any, tell: Tell) -> None:
+def _offer_the_proxy_for(module: Any, tell: Tell) -> None:
     """Give a module `ProcessGroupNCCL` for code that takes it for granted. `hasattr` and `try` still find none."""
 
     def missing(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The patches of `ddpdoctor run --fix` for the store in which ranks meet."""
+"""The patches of `ddpdoctor run --fix` for the store of the rendezvous."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ USE_LIBUV_POSITION = 8
 
 
 def file_store_for_missing_handlers(c10d: Any, folder: str, tell: Callable[..., None]) -> None:
-    """Register handlers for env:// and tcp:// that meet in a file in `folder`."""
+    """Register handlers for env:// and tcp:// that use a file in `folder`."""
     rendezvous, init_process_group = sys.modules["torch.distributed.rendezvous"], c10d.init_process_group
     parameters = list(inspect.signature(init_process_group).parameters)
     given: list[str] = []
@@ -26,20 +26,20 @@ def file_store_for_missing_handlers(c10d: Any, folder: str, tell: Callable[..., 
         given[:] = [*parameters[: len(positional)], *named]
         return init_process_group(*positional, **named)
 
-    def meet_in_a_file(url: str, **_: Any) -> Iterator[Any]:
+    def use_a_file(url: str, **_: Any) -> Iterator[Any]:
         dist, parts = sys.modules["torch.distributed"], urlparse(url)
         query = dict(parse_qsl(parts.query))
         rank, world_size = (int(query.get(name) or os.environ[name.upper()]) for name in RANK_ARGUMENTS)
         tell("init_process_group", given=given, from_variables=[name for name in RANK_ARGUMENTS if name not in query])
         master = parts.netloc or os.environ.get("MASTER_PORT", "")
-        # The file is kept for the whole run, and each meeting in it gets keys of its own.
+        # The file is kept for the whole run, and each rendezvous in it gets keys of its own.
         store = dist.FileStore(os.path.join(folder, hashlib.sha256(master.encode()).hexdigest()[:16]), NEVER_REACHED)
-        meeting = (store.add("arrivals", 1) - 1) // world_size
-        yield dist.PrefixStore(str(meeting), store), rank, world_size
+        number = (store.add("arrivals", 1) - 1) // world_size
+        yield dist.PrefixStore(str(number), store), rank, world_size
 
     for scheme in ("env", "tcp"):
         if scheme not in rendezvous._rendezvous_handlers:
-            rendezvous.register_rendezvous_handler(scheme, meet_in_a_file)
+            rendezvous.register_rendezvous_handler(scheme, use_a_file)
             c10d.init_process_group = note_the_arguments
 
 

@@ -1,4 +1,4 @@
-"""Whether the names that the ranks dial lead to the right machine."""
+"""Whether the names that the ranks connect to lead to the right machine."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _fix_unreachable_name(case: Case) -> Iterator[Remedy]:
         yield Remedy("tell torchrun the address to use for this machine.", "workaround", change)
         static = {"--rdzv-backend": "static", "--master-addr": LOOPBACK, "--master-port": str(unused_port(case))}
         change = Change(launcher_args={**static, "--standalone": None, "--rdzv-endpoint": None})
-        yield Remedy("on one machine, have torchrun meet at the loopback address.", "workaround", change)
+        yield Remedy("on one machine, put torchrun's rendezvous at the loopback address.", "workaround", change)
     else:
         yield Remedy(f"on one machine, use {LOOPBACK} as the master.", change=move_master(case, address=LOOPBACK))
     if own_name and not own_name.isdecimal() and case.job.nnodes == 1:
@@ -78,7 +78,7 @@ def _fix_rendezvous_host_unrecognised(case: Case) -> Iterator[Remedy]:
 
 HOSTNAME_UNRESOLVABLE = Problem(
     code="hostname-unresolvable",
-    title="A name that the ranks dial doesn't resolve",
+    title="A name that the ranks connect to doesn't resolve",
     why="torch keeps retrying the look-up, so the job hangs without an error.",
     signatures=[
         Signature(
@@ -97,7 +97,7 @@ HOSTNAME_UNRESOLVABLE = Problem(
 NUMERIC_HOSTNAME = Problem(
     code="numeric-hostname",
     title="The host name is a number",
-    why="The resolver reads an all-digit name as an IP address, and the ranks dial that address.",
+    why="The resolver reads an all-digit name as an IP address, and the ranks connect to that address.",
     signatures=[
         Signature(
             r"connect to \[?(?:::ffff:)?0\.(?!0\.0\.0)\d+\.\d+\.\d+", "failed to connect to [::ffff:0.18.214.135]"
@@ -119,7 +119,7 @@ MASTER_ADDR_NOT_LOCAL = Problem(
 LOOPBACK_UNUSABLE = Problem(
     code="loopback-unusable",
     title="This machine can't connect to itself",
-    why="Ranks on one machine reach each other through the loopback interface, whichever address they dial.",
+    why="Ranks on one machine reach each other through the loopback interface, whichever address they use.",
     remedies=_fix_loopback_unusable,
     stage="store",
     explains=["master-addr-not-local", "store-connect-timeout"],
@@ -154,13 +154,13 @@ def _source_of_master(facts: Facts) -> str:
 
 @check("network.loopback", predicts="store")
 def loopback_works(facts: Facts) -> Iterator[Finding]:
-    """This machine can dial itself."""
+    """This machine can connect to itself."""
     network = facts[Network]
     if network.loopback != "ok":
         down = not any(each.up and each.is_loopback for each in network.interfaces)
         failure = dial_failure(network.loopback)
         evidence = "Its interface is down." if down else ""
-        yield LOOPBACK_UNUSABLE.error(f"Dialling {LOOPBACK} {failure}.", evidence, down=down).about("loopback")
+        yield LOOPBACK_UNUSABLE.error(f"Connecting to {LOOPBACK} {failure}.", evidence, down=down).about("loopback")
 
 
 @check("network.master", predicts="store")
@@ -180,7 +180,7 @@ def master_is_reachable(facts: Facts) -> Iterator[Finding]:
         resolved = "" if master.host in master.addresses else f", which is {master.addresses[0]}"
         yield MASTER_ADDR_NOT_LOCAL.error(
             f"This is node 0, but the master is {master.host!r}{resolved}.",
-            f"Dialling it {dial_failure(network.dial)}.",
+            f"Connecting to it {dial_failure(network.dial)}.",
             f"This machine has {own}.",
         ).about(*topics)
     elif job.nnodes == 1:

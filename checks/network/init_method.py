@@ -41,7 +41,10 @@ from ..remedies.rendezvous import file_store, unused_port
 
 SCHEMES = ("env", "tcp", "file")
 FILE_STORE = Patch(
-    "file-store", "has env:// and tcp:// meet in a temporary file", file_store_for_missing_handlers, edit_the_code
+    "file-store",
+    "moves the rendezvous of env:// and tcp:// to a temporary file",
+    file_store_for_missing_handlers,
+    edit_the_code,
 )
 
 
@@ -76,7 +79,7 @@ def _fix_rendezvous_handler_missing(case: Case) -> Iterator[Remedy]:
         yield from patching(case, FILE_STORE)
     only_gloo = not build.has_nccl if build else case.system == "Windows"
     yield Remedy(
-        "use Gloo, and let the ranks meet in a file." if only_gloo else "let the ranks meet in a file.",
+        "use Gloo, and a file for the rendezvous." if only_gloo else "use a file for the rendezvous.",
         kind="workaround",
         change=Change(init_method=file_store(case), backend="gloo" if only_gloo else None),
         steps=offer_to_fix(case),
@@ -97,16 +100,16 @@ def _fix_malformed_init_method(case: Case) -> Iterator[Remedy]:
         yield Remedy("write it as env://, tcp://HOST:PORT or file:///PATH, with no quotes inside the value.")
         return
     if not _fault_in(url):
-        mended = url
+        corrected = url
     elif re.fullmatch(r"env:?/*", url, re.IGNORECASE):
-        mended = "env://"
+        corrected = "env://"
     elif init.scheme == "file" or re.match(r"[/.]|[A-Za-z]:[\\/]|file:", init.address):
         path = re.sub("^file:", "", init.address)
-        mended = file_url(path) if path else file_store(case)
+        corrected = file_url(path) if path else file_store(case)
     else:
         host, port = split_endpoint(init.address)
-        mended = f"tcp://{join_endpoint(host or LOOPBACK, port_number(port) or unused_port(case))}{init.query}"
-    yield Remedy(f"write it as {mended}", change=Change(init_method=mended))
+        corrected = f"tcp://{join_endpoint(host or LOOPBACK, port_number(port) or unused_port(case))}{init.query}"
+    yield Remedy(f"write it as {corrected}", change=Change(init_method=corrected))
 
 
 def _fix_store_file_unusable(case: Case) -> Iterator[Remedy]:
@@ -139,8 +142,8 @@ def _fix_stale_or_duplicate_ranks(case: Case) -> Iterator[Remedy]:
 
 RENDEZVOUS_HANDLER_MISSING = Problem(
     code="rendezvous-handler-missing",
-    title="This PyTorch build can't meet through env:// or tcp://",
-    why="On Windows, torch 1.7 knows only file://. Changing just the backend doesn't help, since ranks meet first.",
+    title="This PyTorch build has no env:// or tcp:// rendezvous",
+    why="On Windows, torch 1.7 knows only file://. Changing just the backend doesn't help: the rendezvous is first.",
     signatures=[Signature("No rendezvous handler for (?:env|tcp)://", "No rendezvous handler for env://")],
     remedies=_fix_rendezvous_handler_missing,
     stage="store",
@@ -159,7 +162,7 @@ MALFORMED_INIT_METHOD = Problem(
 )
 STORE_FILE_UNUSABLE = Problem(
     code="store-file-unusable",
-    title="The ranks can't create the file that they meet in",
+    title="The ranks can't create the file for their rendezvous",
     why="With file://, every rank opens that file to find the others, and torch makes no folder for it.",
     remedies=_fix_store_file_unusable,
     stage="store",
@@ -168,7 +171,7 @@ STORE_NOT_SERVED = Problem(
     code="store-not-served",
     title="Nobody serves the store that the init method names",
     why="Under torchrun every rank is a client of the launcher's own store, so on another port they all wait.",
-    remedies=[Remedy("leave the meeting to torchrun.", change=Change(init_method="env://"))],
+    remedies=[Remedy("leave the rendezvous to torchrun.", change=Change(init_method="env://"))],
     stage="store",
 )
 STALE_OR_DUPLICATE_RANKS = Problem(

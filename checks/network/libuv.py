@@ -53,7 +53,7 @@ def _fix_libuv_not_built(case: Case) -> Iterator[Remedy]:
     if not only_torchrun:
         yield from _for_the_ranks_own_store(case)
     if case.job.nnodes == 1:
-        summary = "under torchrun, have it meet in a file."
+        summary = "under torchrun, use a file for its rendezvous."
         yield Remedy(summary, "workaround", _torchrun_in_a_file(case), offer_to_fix(case), when=with_torchrun)
     yield from do_without_a_launcher(case)
     summary = "upgrade to torch 2.16 or newer, whose Windows wheel has libuv."
@@ -67,7 +67,7 @@ def _for_the_ranks_own_store(case: Case) -> Iterator[Remedy]:
         yield Remedy("set USE_LIBUV=0. That is for jobs without torchrun.", "workaround", LIBUV_OFF)
         if case.live and case.job.nnodes == 1:
             change = Change(init_method=file_store(case))
-            yield Remedy("let the ranks meet in a file.", "workaround", change, guess=True)
+            yield Remedy("use a file for the rendezvous.", "workaround", change, guess=True)
     elif case.live and not case.job.can_be_patched:
         # torch's message recommends the variable, so under torchrun it is tried too, to be shown for what it is.
         yield Remedy("set USE_LIBUV=0.", "workaround", LIBUV_OFF)

@@ -1,4 +1,4 @@
-"""Whether the master's port can be served and dialled."""
+"""Whether the master's port can be served and connected to."""
 
 from __future__ import annotations
 
@@ -174,5 +174,5 @@ def _port_findings(facts: Facts) -> Iterator[Finding]:
         yield PORT_NOT_PERMITTED.error(f"Binding port {network.port} was denied.")
     elif is_local and network.dial not in (None, "ok"):
         failure = dial_failure(network.dial)
-        summary = f"{network.endpoint} can be opened, but dialling it from this same machine {failure}."
+        summary = f"{network.endpoint} can be opened, but connecting to it from this same machine {failure}."
         yield STORE_CONNECT_TIMEOUT.error(summary, port=str(network.port))

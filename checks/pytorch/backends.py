@@ -179,10 +179,10 @@ def gloo_has_a_transport(facts: Facts) -> Iterator[Finding]:
 
 
 def _nccl_fails_next(case: Case) -> Iterator[Finding]:
-    """Warn that a Windows job which gets past its rendezvous will meet the lack of NCCL."""
+    """Warn that a Windows job which gets past its rendezvous will run into the lack of NCCL."""
     if case.system == "Windows" and case.job.backend != "gloo" and not case.job.can_be_patched:
         yield NCCL_NOT_BUILT.warning(
-            "Once the ranks can meet, NCCL will fail next if the code asks for it, as most does."
+            "Once the rendezvous works, NCCL will fail next if the code asks for it, as most does."
         )
 
 

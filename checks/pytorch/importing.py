@@ -136,7 +136,7 @@ TORCH_SHADOWED = Problem(
 TORCH_IMPORT_FAILED = Problem(
     code="torch-import-failed",
     title="torch is installed but doesn't load",
-    why="Its compiled libraries are damaged, lack a library that they need, or meet another version of one.",
+    why="Its compiled libraries are damaged, lack a library that they need, or load another version of a library.",
     signatures=[
         Signature(
             r"Error loading \".{0,250}?torch\\+lib\\+\w+\.dll\" or one of its dependencies",

@@ -43,7 +43,7 @@ WITHOUT_THE_PATCH = {
 
 
 def _do_without(case: Case, fired: Sequence[Firing]) -> Iterator[Step]:
-    """Yield a step for each gap that was met: where, and the equivalent call or the release that has it."""
+    """Yield a step for each gap that the job ran into: where, and the equivalent call or the release that has it."""
     for gap in dict.fromkeys(firing.call for firing in fired if firing.call in WITHOUT_THE_PATCH):
         met = [firing for firing in fired if firing.call == gap]
         places = dict.fromkeys(map(_place, [firing for firing in met if firing.location] or met))

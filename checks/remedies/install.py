@@ -1,4 +1,4 @@
-"""Chooses the one torch to install that cures all of a report's findings and suits the machine."""
+"""Chooses the one torch to install that fixes all of a report's findings and suits the machine."""
 
 from __future__ import annotations
 
@@ -202,7 +202,7 @@ def _without_a_wheel(need: TorchNeed, machine: Machine, cuda: bool, in_the_way: 
     any_python = replace(machine, python=())
     safe = [wheel for wheel in _candidates(machine, cuda) if need.accepts(wheel.series)]
     if best_wheel(safe, any_python):
-        why = "No wheel for this Python cures this together with the other findings."
+        why = "No wheel for this Python fixes this together with the other findings."
         return Remedy(need.summary, steps=(Step(f"{why} Start with {in_the_way[0]}." if in_the_way else why),))
     if not safe:
         why = f"No Windows wheel without this fault is safe on an NVIDIA GPU: {CRASH}."
@@ -235,7 +235,7 @@ def _beyond_the_tables(case: Case, machine: Machine, cuda: bool) -> Iterator[str
 def _also_fixes(code: str, fixed: Sequence[str]) -> Iterator[Step]:
     others = [other for other in fixed if other != code]
     if others:
-        yield Step(f"This one install also cures {' and '.join(others)}.")
+        yield Step(f"This one install also fixes {' and '.join(others)}.")
 
 
 def _about_the_crash(case: Case, wheel: Wheel, cuda: bool) -> Iterator[Step]:

@@ -1,4 +1,4 @@
-"""Changes to where the ranks meet, in the form that the job's launcher listens to."""
+"""Changes to the rendezvous, in the form that the job's launcher listens to."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The places where a project's ranks meet in a way that this torch can't."""
+"""The places where a project asks for a rendezvous that this torch lacks."""
 
 from __future__ import annotations
 
@@ -132,7 +132,7 @@ def launcher_can_start(source: Source, case: Case) -> Iterator[Place]:
     if build is None or not build.lacks_libuv or source.project.mentions(AVOIDS_THE_LAUNCHERS_STORE):
         return
     reason = "torchrun's own store asks for libuv too, and no edit of the code reaches that."
-    advice = "start it with `ddpdoctor run --fix --` before the command, or have torchrun meet in a file, as below."
+    advice = "start it with `ddpdoctor run --fix --` before the command, or give torchrun a file rendezvous, as below."
     if source.kind in ("sh", "cmd", "powershell"):
         lines = (number for number, code in source.code_lines() if re.search(LAUNCHES, code))
         yield from (Fault(LIBUV_NOT_BUILT, "error", reason).in_words(line, advice) for line in lines)
@@ -159,7 +159,7 @@ def _without_libuv(call: ast.Call, file: EditedFile) -> list[TextEdit]:
 
 
 def _init_methods(source: PythonSource) -> Iterator[tuple[ast.expr, ast.Call | None]]:
-    """Yield each expression that gives an init method, with its call if it stands in one.
+    """Yield each expression that gives an init method, with its call if it is an argument.
 
     A call without one gives env://, and is its own expression.
     """

@@ -47,7 +47,7 @@ def nodes_share_one_master(source: Source, case: Case) -> Iterator[Place]:
         problem = RANKS_MISSING if task.rendezvous == "c10d" else STORE_CONNECT_TIMEOUT
         if task.launcher.name == NO_LAUNCHER:
             if launch.step and (launch.step.nodes_used or 1) > 1:
-                yield place(problem, launch, reason, advice, "the program meets at this MASTER_ADDR")
+                yield place(problem, launch, reason, advice, "the program connects to this MASTER_ADDR")
         elif _spans_nodes(launch):
             yield place(problem, launch, reason, advice)
         elif not launch.step and not script.allocation and _serves_later_nodes(launch, source):

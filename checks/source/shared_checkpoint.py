@@ -34,7 +34,7 @@ def one_rank_writes_each_checkpoint(source: Source, case: Case) -> Iterator[Plac
     for call, called_at in _made_by_every_rank(flow).items():
         path = argument(call, WRITERS[source.name_of(call.func)], 1)
         if path and not flow.may_differ(path) and not any(map(IS_PRIVATE.search, sources_of(path, flow.bindings))):
-            advice = f"{ADVICE} Every rank comes here from line {called_at}." if called_at else ADVICE
+            advice = f"{ADVICE} Every rank gets here from line {called_at}." if called_at else ADVICE
             yield Place(RANKS_RACE_ON_FILE, "warning", call.lineno, None, REASON, advice=advice)
 
 

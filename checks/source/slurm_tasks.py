@@ -24,7 +24,7 @@ STARTS_ITS_OWN = re.compile(r"submitit|\bsrun\b|\.spawn\(|\bProcess\(|LightningE
 NODES_NOT_JOINED = Problem(
     code="nodes-not-joined",
     title="The job's nodes don't train together",
-    why="Nothing fails, but the other nodes stand idle, or each trains a copy of its own and writes the same files.",
+    why="Nothing fails, but the other nodes are idle, or each trains a copy of its own and writes the same files.",
     remedies=[Remedy("or, if one node is enough, ask Slurm for only one.")],
 )
 

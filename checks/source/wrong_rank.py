@@ -105,7 +105,7 @@ def _is_local(origin: ast.expr) -> bool:
 
 
 def _is_for_one_node(call: ast.Call, flow: Flow) -> bool:
-    """Whether the file is a test, or has the ranks meet on this machine. There, a local rank is the global one."""
+    """Whether the file is a test, or has its rendezvous on this machine. There, a local rank is the global one."""
     if IS_A_TEST.search(flow.source.name):
         return True
     addresses = [*flow.bindings.get("MASTER_ADDR", ()), *filter(None, [argument(call, "init_method", 1)])]
@@ -115,7 +115,9 @@ def _is_for_one_node(call: ast.Call, flow: Flow) -> bool:
 def _local_as_global(given: ast.expr, name: str) -> Place:
     is_sampler = name == "DistributedSampler"
     result = (
-        "every node reads the same part of the data, and the rest is never read" if is_sampler else "they never meet"
+        "every node reads the same part of the data, and the rest is never read"
+        if is_sampler
+        else "the rendezvous never ends"
     )
     reason = (
         f"{name} is given the local rank. Assuming that the job runs on several nodes, each numbers its ranks from 0, "

@@ -35,9 +35,9 @@ def _fix_launcher_failed(case: Case) -> Iterator[Remedy]:
     elif "slurm" in case.details:
         yield Remedy("ask Slurm for no more nodes, tasks, GPUs or memory than the job and its partition have.")
     elif "arguments" in case.details:
-        yield Remedy("mend the launcher's own flags. They come before the script, and the script's after it.")
+        yield Remedy("correct the launcher's own flags. They come before the script, and the script's after it.")
     else:
-        yield Remedy("mend what the launcher names. Your script never ran there.")
+        yield Remedy("correct what the launcher names. Your script never ran there.")
 
 
 LAUNCHER_FAILED = Problem(

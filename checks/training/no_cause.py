@@ -36,7 +36,7 @@ def make_the_library_say_more(case: Case) -> Iterator[Remedy]:
 def _fix_no_cause_in_log(case: Case) -> Iterator[Remedy]:
     """Advise running again in a way that leaves the cause in the log. Details: `starting`, if it ends at start-up."""
     if "starting" in case.details:
-        yield Remedy("if the job still stands there, see what each rank waits for.", commands=("ddpdoctor attach",))
+        yield Remedy("if the job is still blocked there, see what each rank waits for.", commands=("ddpdoctor attach",))
         yield Remedy("test whether the ranks can talk at all, on that machine.", commands=("ddpdoctor",))
         return
     yield from make_the_library_say_more(case)

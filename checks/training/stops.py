@@ -48,7 +48,7 @@ def _fix_node_failed(case: Case) -> Iterator[Remedy]:
 def _fix_stopped_by_signal(case: Case) -> Iterator[Remedy]:
     """Advise finding who sent the signal. Details: `type`, if it was a KeyboardInterrupt."""
     if "type" in case.details:
-        summary = "if you pressed Ctrl-C because it stood still, look at it first next time, from another terminal."
+        summary = "if you pressed Ctrl-C because it seemed to hang, look at it first next time, from another terminal."
         yield Remedy(summary, commands=("ddpdoctor attach",))
         return
     yield from _ask_slurm(case, "see who cancelled it, and whether it had run out of memory.")

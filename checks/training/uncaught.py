@@ -10,7 +10,7 @@ from ddpdoctor.logs import ExceptionRule, Raised
 
 from .no_cause import make_the_library_say_more, read_every_ranks_output
 
-# Errors that a rank gets when another process fails, or never comes.
+# Errors that a rank gets when another process fails, or never joins.
 OF_ANOTHER_PROCESS = (
     r"(?i)\btimed? ?out\b|TimeoutError|connection (?:was )?(?:likely )?(?:closed|reset|refused|abort)"
     r"|broken ?pipe|remote process|rendezvous|exited unexpectedly"
@@ -60,7 +60,7 @@ def _fix_uncaught_exception(case: Case) -> Iterator[Remedy]:
         yield Remedy("test the machine without your code.", commands=("ddpdoctor",))
     else:
         given = f"what your code passes to {library}, and that its version is the one that the code was written for"
-        yield Remedy(f"mend what the error names. Check {given}." if library else "mend what the error names.")
+        yield Remedy(f"correct what the error names. Check {given}." if library else "correct what the error names.")
 
 
 UNCAUGHT_EXCEPTION = Problem(

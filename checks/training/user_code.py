@@ -146,7 +146,7 @@ USER_CODE_ERROR = Problem(
             "Could not override 'model.depth'.",
         ),
     ],
-    remedies=[Remedy("mend what the error names. One process, without the launcher, is easier to debug.")],
+    remedies=[Remedy("correct what the error names. One process, without the launcher, is easier to debug.")],
 )
 OWN_EXCEPTIONS = ExceptionRule(USER_CODE_ERROR, _is_a_mistake_in_the_code, priority=-1)
 MISSING_MODULE = Problem(

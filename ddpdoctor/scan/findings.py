@@ -20,7 +20,7 @@ from ddpdoctor.scan.source import PythonSource, Source
 MAX_LINE_LENGTH = 300
 MAX_REASONS = 4
 LINES_OF_A_NOTEBOOK = "In a notebook, the lines of all code cells are counted as one script."
-BY_HAND = "change it by hand: no edit is sure to keep the meaning of what stands around it."
+BY_HAND = "change it by hand: no edit is sure to keep the meaning of the code around it."
 
 
 def finding_for(edits: Sequence[Edit], case: Case, checks: list[CheckResult]) -> Finding:

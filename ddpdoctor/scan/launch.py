@@ -47,7 +47,7 @@ class Task(NamedTuple):
     host: str
     """What stands for this node's own name in the other values."""
     master: str | None = None
-    """The host that it meets the others at."""
+    """The host of its rendezvous."""
     world_size: int | None = None
     """Without a launcher, the WORLD_SIZE that the script exports."""
     nnodes: range | None = None

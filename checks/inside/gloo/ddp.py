@@ -1,4 +1,4 @@
-"""Filling the gaps that DistributedDataParallel meets in C++."""
+"""Filling the gaps that DistributedDataParallel runs into in C++."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ PYTHON_GROUPS_CARRY_DDP = (1, 13)
 
 def serve_ddp(filler: Filler) -> None:
     """Wrap the two ways in which DDP uses a group from C++, where the group's Python methods are passed by."""
-    stand_ins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+    proxies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
     hooks_to_add: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def broadcast(original: Any, *positional: Any, **named: Any) -> None:
@@ -49,15 +49,15 @@ def serve_ddp(filler: Filler) -> None:
         for gap in gaps:
             filler.tell(gap, "DistributedDataParallel")
         if gaps and filler.gaps.release >= PYTHON_GROUPS_CARRY_DDP:
-            stand_ins[reducer] = _stand_in(group)  # C++ doesn't keep the Python object alive.
-            positional = tuple(stand_ins[reducer] if each is group else each for each in positional)
+            proxies[reducer] = _proxy_for(group)  # C++ doesn't keep the Python object alive.
+            positional = tuple(proxies[reducer] if each is group else each for each in positional)
         elif gaps:
             hooks_to_add[reducer] = group
         original(reducer, *positional, **named)
 
     def change_group(original: Any, reducer: Any, group: Any) -> None:
-        if reducer in stand_ins:
-            group = stand_ins[reducer] = _stand_in(group)
+        if reducer in proxies:
+            group = proxies[reducer] = _proxy_for(group)
         original(reducer, group)
 
     def prepare(original: Any, reducer: Any, *positional: Any) -> Any:
@@ -96,7 +96,7 @@ def _reducers_gaps(filler: Filler, parameters: Sequence[Any]) -> Iterator[str]:
             yield CUDA_FUTURES
 
 
-def _stand_in(group: Any) -> Any:
+def _proxy_for(group: Any) -> Any:
     """A group for DDP's reducer, whose calls come back to Python and go to the wrapped methods of `group`."""
 
     def forward(name: str) -> Any:

@@ -73,7 +73,7 @@ class Filler:
             self._to_agree.pop(world, None)
 
     def intercept(self, name: str, original: Any, group: Any, *positional: Any, **named: Any) -> Any:
-        """Stand in for the method `name` of a group."""
+        """Take the place of the method `name` of a group."""
         try:
             call: Call | None = Call(name, group, positional, named)
         except (TypeError, KeyError, StopIteration):

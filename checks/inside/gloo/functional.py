@@ -1,4 +1,4 @@
-"""Filling the gaps that the functional collectives meet in C++."""
+"""Filling the gaps that the functional collectives run into in C++."""
 
 from __future__ import annotations
 

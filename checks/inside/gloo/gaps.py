@@ -61,7 +61,7 @@ AS_ALL_REDUCE = ("allreduce", "reduce_scatter", "_reduce_scatter_base", "reduce_
 
 
 class Gaps:
-    """Finds the gaps of this release's Gloo that a call meets."""
+    """Finds the gaps of this release's Gloo that a call runs into."""
 
     def __init__(self) -> None:
         version = str(torch.__version__).partition("+")[0]

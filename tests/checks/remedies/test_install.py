@@ -170,8 +170,8 @@ NO_GLOO, NO_LIBUV = GLOO_UNSUPPORTED_DEVICE.error(""), LIBUV_NOT_BUILT.warning("
 def test_one_install_cures_every_finding():
     advice = installs(on_windows("2.10.0", gpus=0), NO_GLOO, NO_LIBUV)
     assert [each.commands for each in advice.values()] == [("python -m pip install torch==2.16.0",)] * 2
-    assert "also cures libuv-not-built" in text(advice["gloo-unsupported-device"])
-    assert "also cures gloo-unsupported-device" in text(advice["libuv-not-built"])
+    assert "also fixes libuv-not-built" in text(advice["gloo-unsupported-device"])
+    assert "also fixes gloo-unsupported-device" in text(advice["libuv-not-built"])
 
 
 def test_a_fault_with_a_workaround_does_not_cost_the_environment():
