@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import re
 import sys
@@ -18,11 +17,9 @@ from ddpdoctor.util.text import decode
 
 MAX_BYTES = 16 * 1024 * 1024
 MAX_DEPTH = 64
-MAX_STARTS_TRIED = 20
-# A report starts a line, also inside a fence or among a launcher's messages.
-START = re.compile(r'^[ \t]*(?:`+(?:json)?[ \t]*)?(\{)\s*(?:"|\Z)', re.MULTILINE)
-
-PREFIXED_KEY = re.compile(r'^([^\n"{]{0,200})(?:\{ ?)?"schema_version"', re.MULTILINE)
+# `schema_version` is a report's first key, unless a tool has sorted the keys.
+START = re.compile(r'\{\s*"schema_version"')
+BEFORE_THE_KEY = re.compile(r'^([^\n"{]{0,200})"schema_version"', re.MULTILINE)
 LINES_OF_THE_SHORTEST_REPORT = 10
 
 
@@ -67,50 +64,43 @@ def report_in(text: str, name: str) -> tuple[Report, dict[str, Any]]:
 
 
 def _document_in(text: str, name: str) -> dict[str, Any]:
-    """Find the report's JSON object in text that may be quoted, fenced or among other output."""
+    """Decode the report's JSON object, whatever comes before and after it."""
     if not text.strip():
         raise UsageError(f"{name} is empty")
-    unquoted = _without_prefix(re.sub(r"(?m)^> ?", "", text))
-    # Browsers and mail programs indent with no-break spaces.
-    text = re.sub("(?m)^[ \u00a0]+", "", unquoted) if "\u00a0" in unquoted else unquoted
-    failure = "it holds no JSON object with a schema_version"
-    for start in itertools.islice(START.finditer(text), MAX_STARTS_TRIED):
-        try:
-            document, _ = json.JSONDecoder().raw_decode(text, start.start(1))
-        except RecursionError:
-            raise UsageError(f"{name} is nested deeper than the {MAX_DEPTH} levels that a report may be") from None
-        except ValueError as error:
-            if '"schema_version"' in text[start.start() :]:
-                raise UsageError(f"{name} is cut short or damaged: {error}") from error
-            continue
-        if "schema_version" in document:
-            if _is_too_deep(document):
-                raise UsageError(f"{name} is nested deeper than the {MAX_DEPTH} levels that a report may be")
-            return dict(document)
-    if "## ddpdoctor" in text or text.startswith("ddpdoctor "):
-        failure = "it is a report for reading; the JSON one (-o report.json) is needed"
-    raise UsageError(f"{name} is not a ddpdoctor report: {failure}")
+    if '"schema_version"' not in text and ("## ddpdoctor" in text or text.startswith("ddpdoctor ")):
+        raise UsageError(f"{name} is a report for reading; the JSON one (-o report.json) is needed")
+    document: dict[str, Any] = {}
+    text = _without_prefixes(text)
+    start = START.search(text) or re.search(r'\{\s*"', text)
+    try:
+        if start and '"schema_version"' in text:
+            document, _ = json.JSONDecoder().raw_decode(text, start.start())
+        _refuse_depth(document, MAX_DEPTH)
+    except RecursionError:
+        raise UsageError(f"{name} is nested deeper than the {MAX_DEPTH} levels that a report may be") from None
+    except ValueError as error:
+        raise UsageError(f"{name} is cut short or damaged: {error}") from error
+    if "schema_version" not in document:
+        raise UsageError(f"{name} is not a ddpdoctor report: it holds no JSON object with a schema_version")
+    return document
 
 
-def _without_prefix(text: str) -> str:
-    """Keep the lines of the process that printed the report, without what srun, kubectl or the like put before each."""
-    found = PREFIXED_KEY.search(text)
+def _without_prefixes(text: str) -> str:
+    """Keep the lines of the process that printed the report, without what srun, kubectl or a quote put before each."""
+    found = BEFORE_THE_KEY.search(text)
     prefix = found[1].rstrip() if found else ""
-    if not prefix.strip("`json \t\u00a0"):
-        return text
     # A time or a line's number changes from line to line. A rank's number doesn't, and tells its lines from others'.
-    is_constant = text.count(f"\n{prefix}") >= LINES_OF_THE_SHORTEST_REPORT
-    start = re.escape(prefix) if is_constant and not re.search(r"\d:\d\d", prefix) else _with_any_numbers(prefix)
-    return "\n".join(re.findall(rf"(?m)^{start}(.*)", text))
+    if text.count(f"\n{prefix}") >= LINES_OF_THE_SHORTEST_REPORT and not re.search(r"\d:\d\d", prefix):
+        pattern = re.escape(prefix)
+    else:
+        pattern = r" *\d+".join(map(re.escape, re.split(r" *\d+", prefix)))
+    # Browsers and mail programs indent with no-break spaces.
+    return "\n".join(re.findall(rf"(?m)^{pattern}[ \u00a0]*(.*)", text))
 
 
-def _with_any_numbers(prefix: str) -> str:
-    return r" *\d+".join(map(re.escape, re.split(r" *\d+", prefix)))
-
-
-def _is_too_deep(document: dict[str, Any]) -> bool:
-    level: list[Any] = [document]
-    for _ in range(MAX_DEPTH):
-        inside = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
-        level = [item for item in inside if isinstance(item, (dict, list))]
-    return bool(level)
+def _refuse_depth(value: Any, levels: int) -> None:
+    if isinstance(value, (dict, list)):
+        if not levels:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_depth(item, levels - 1)
