@@ -18,7 +18,6 @@ from ddpdoctor.model.words import count, numbered
 
 NAME_THE_MASTER = ("MASTER_ADDR", "MASTER_PORT", "--master-addr", "--master-port", "--rdzv-endpoint")
 """The settings that all nodes have to change together, though only one has the fault."""
-IN_THE_CODE = "Where the code calls torch.distributed itself:"
 
 
 def advise(finding: Finding, case: Case) -> Finding:
@@ -33,7 +32,8 @@ def advise(finding: Finding, case: Case) -> Finding:
     if finding.caveat and finding.caveat.next_step:
         finding = replace(finding, caveat=replace(finding.caveat, next_step=as_typed(finding.caveat.next_step, case)))
     remedies = offered(case) if callable(offered) else offered
-    return replace(finding, remedies=tuple(_spelled_out(each, case) for each in remedies if _can_be_made(each, case)))
+    possible = (remedy for remedy in remedies if _can_be_made(remedy, case))
+    return replace(finding, remedies=tuple(_spelled_out(remedy, case) for remedy in possible))
 
 
 def advise_safely(finding: Finding, case: Case, checks: list[CheckResult]) -> Finding:
@@ -59,8 +59,8 @@ def _with_the_call_that_passed(remedy: Remedy) -> Remedy:
     """A proof can add another fault's fix to the Change, and both may be arguments of `init_process_group`."""
     if not (remedy.proof == "passed" and remedy.change and remedy.change.init_method):
         return remedy
-    call = Step(IN_THE_CODE, code=(_init_call(remedy.change),))
-    return replace(remedy, steps=tuple(call if step.text == IN_THE_CODE else step for step in remedy.steps))
+    call = _init_step(remedy.change)
+    return replace(remedy, steps=tuple(call if step._is_the_init_call else step for step in remedy.steps))
 
 
 def _launcher_for(remedy: Remedy, case: Case) -> Launcher:
@@ -99,20 +99,25 @@ def _steps_on(nodes: str | None, change: Change, case: Case, launcher: Launcher)
     is_for_all = not case.of_one_node or any(name in NAME_THE_MASTER for name in (*change.env, *change.launcher_args))
     where = f" on {nodes}" if nodes else " on every node" if case.job.nnodes > 1 and is_for_all else ""
     settings = launch_settings(change, case, launcher)
-    assignments = tuple(case.shell.set_variable(name, value) for name, value in settings.env.items())
-    if assignments and nodes and case.job.over_ssh:
-        text = f"Since {case.job.over_ssh} gives all nodes the same variables, begin the shell's start-up file"
-        yield Step(f"{text}{where} with:", code=assignments)
-    elif assignments:
-        shell = "" if case.shell.name == "sh" else f", in {case.shell.title}"
-        yield Step(f"Before you start the job{'' if case.job.over_ssh else where}{shell}:", assignments)
-        yield from steps_over_ssh(replace(change, env=settings.env), case)
+    if settings.env:
+        yield from _variable_steps(replace(change, env=settings.env), case, where, on_some_nodes=bool(nodes))
     if change.backend or change.init_method:
-        yield Step(IN_THE_CODE, code=(_init_call(change),))
+        yield _init_step(change)
     if change.nproc_per_node and not (case.job.users_launcher and settings.flags):
         yield Step(f"Start {count(change.nproc_per_node, 'rank')}{where or ' on this node'}.")
     if settings.flags:
         yield _launcher_step(where, settings.flags, case, launcher)
+
+
+def _variable_steps(change: Change, case: Case, where: str, on_some_nodes: bool) -> Iterator[Step]:
+    assignments = tuple(case.shell.set_variable(name, value) for name, value in change.env.items())
+    if on_some_nodes and case.job.over_ssh:
+        text = f"Since {case.job.over_ssh} gives all nodes the same variables, begin the shell's start-up file"
+        yield Step(f"{text}{where} with:", code=assignments)
+    else:
+        shell = "" if case.shell.name == "sh" else f", in {case.shell.title}"
+        yield Step(f"Before you start the job{'' if case.job.over_ssh else where}{shell}:", assignments)
+        yield from steps_over_ssh(change, case)
 
 
 def steps_over_ssh(change: Change, case: Case) -> Iterator[Step]:
@@ -136,12 +141,13 @@ def steps_over_ssh(change: Change, case: Case) -> Iterator[Step]:
             yield Step(f"Take {unset} out of any -x that you give mpirun.")
 
 
-def _init_call(change: Change) -> str:
+def _init_step(change: Change) -> Step:
     named = {"backend": change.backend, "init_method": change.init_method}
     arguments = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in named.items() if value]
     if InitMethod.parse(change.init_method).scheme != "env":
         arguments += ["rank=rank", "world_size=world_size"]
-    return f"dist.init_process_group({', '.join(arguments)})"
+    call = f"dist.init_process_group({', '.join(arguments)})"
+    return Step("Where the code calls torch.distributed itself:", code=(call,), _is_the_init_call=True)
 
 
 def _launcher_step(where: str, flags: Mapping[str, str | None], case: Case, launcher: Launcher) -> Step:

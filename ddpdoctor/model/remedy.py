@@ -82,6 +82,8 @@ class Step:
     text: str
     commands: Tuple[str, ...] = ()
     code: Tuple[str, ...] = ()
+    _is_the_init_call: bool = field(default=False, metadata=UNSAVED, repr=False, compare=False)
+    """Its code is the call of `init_process_group` that applies the remedy's Change."""
 
 
 @dataclass(frozen=True)
