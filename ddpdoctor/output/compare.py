@@ -24,9 +24,9 @@ class Difference:
 def differences(a: Report, b: Report) -> list[Difference]:
     """Compare the outcomes, then the versions and settings, then all other facts."""
     found = [*_between(OUTCOME, _outcome(a), _outcome(b)), *_between(KEY_FACTS, _key_facts(a), _key_facts(b))]
-    told = {(each.a, each.b) for each in found}
+    told = {(difference.a, difference.b) for difference in found}
     rest = _between(OTHER_FACTS, dict(_leaves(a.facts, "")), dict(_leaves(b.facts, "")))
-    return found + [each for each in rest if (each.a, each.b) not in told or _is_a_number(each.a)]
+    return found + [other for other in rest if (other.a, other.b) not in told or _is_a_number(other.a)]
 
 
 def _between(group: str, a: Mapping[str, str], b: Mapping[str, str]) -> list[Difference]:
@@ -36,7 +36,7 @@ def _between(group: str, a: Mapping[str, str], b: Mapping[str, str]) -> list[Dif
 
 def _weight(difference: Difference) -> int:
     """The sort key: errors before warnings, and anything before an amount, which differs between any machines."""
-    severities = [SEVERITIES.index(each) for each in SEVERITIES if each in (difference.a, difference.b)]
+    severities = [index for index, severity in enumerate(SEVERITIES) if severity in (difference.a, difference.b)]
     if difference.group == OUTCOME:
         return -1 if difference.what == "verdict" else min(severities, default=len(SEVERITIES))
     return int(_is_a_number(difference.a) and _is_a_number(difference.b))

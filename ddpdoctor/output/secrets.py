@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 from itertools import islice
-from typing import Any, Callable, Iterator, Tuple
+from typing import Any, Iterator, Tuple
 
 from ddpdoctor.output.code_words import is_code
 from ddpdoctor.output.secret_names import CUES, Holds, holds, is_secrets_name
@@ -85,7 +85,7 @@ BETWEEN_WORDS = r"(?:[\\\"']{0,4},\s*(?=\\?[\"'])|[\\\"']{0,4}(?:[ \t]|\\\n)+|\n
 def without_secrets(value: Any, key: str = "") -> Any:
     """Copy a JSON value, with each secret in it replaced by `<hidden>`."""
     own = (os.environ.get(name, "").strip("\"' \t\r\n") for name in os.environ if is_secrets_name(name))
-    return _copy(value, key, sorted((each for each in own if len(each) >= MIN_RANDOM_LENGTH), key=len, reverse=True))
+    return _copy(value, key, [secret for secret in own if len(secret) >= MIN_RANDOM_LENGTH])
 
 
 def _copy(value: Any, key: str, own_secrets: list[str]) -> Any:
@@ -106,18 +106,9 @@ def _copy(value: Any, key: str, own_secrets: list[str]) -> Any:
 
 def _hide(text: str, own_secrets: list[str]) -> str:
     """Replace the secrets in a text, which keeps its number of lines."""
-    lowered = text.lower()
-    spans = [span for cues, find in FINDERS if any(cue in lowered for cue in cues) for span in find(text)]
-    for cue, pattern in CREDENTIALS.items():
-        if cue in lowered:
-            found = (each.span(each.lastindex or 0) for each in re.finditer(pattern, text))
-            spans += (span for span in found if not _is_reference(text[slice(*span)]))
-    for secret in own_secrets:
-        if secret in text:
-            spans += (each.span() for each in re.finditer(re.escape(secret), text))
     pieces: list[str] = []
     done = 0
-    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+    for start, end in sorted(_secrets_in(text, own_secrets), key=lambda span: (span[0], -span[1])):
         if end > max(start, done):
             pieces += [text[done:start], HIDDEN] if start > done or not pieces else []
             pieces.append(f"\n{HIDDEN}" * text.count("\n", max(start, done), end))
@@ -125,28 +116,47 @@ def _hide(text: str, own_secrets: list[str]) -> str:
     return "".join(pieces) + text[done:]
 
 
+def _secrets_in(text: str, own_secrets: list[str]) -> Iterator[Span]:
+    """Ask each finder whose cue is in the text."""
+    lowered = text.lower()
+    for cues, find in FINDERS:
+        if any(cue in lowered for cue in cues):
+            yield from find(text)
+    for cue, pattern in CREDENTIALS.items():
+        for found in re.finditer(pattern, text) if cue in lowered else ():
+            if not _is_reference(found[found.lastindex or 0]):
+                yield found.span(found.lastindex or 0)
+    for secret in own_secrets:
+        yield from (found.span() for found in re.finditer(re.escape(secret), text))
+
+
 def _after_names(text: str) -> Iterator[Span]:
     """Find the values of names such as `API_KEY`, however they are assigned, listed or passed."""
     done = 0
     for found in re.finditer(NAMED, text):
-        name, start = found["name"], found.start("value")
-        kind = holds(name) if found.start() >= done else Holds.NO_SECRET
-        if kind is Holds.NO_SECRET or text.startswith((":", "//"), start):
-            continue
-        if found["tag"]:
-            span, is_quoted = (start, text.index("<", start)), True
-        else:
-            span, is_quoted = _value_at(text, start, start + GLANCE)
-        value = text[slice(*span)]
-        if not (found["assigned"] or found["listed"] or found["tag"]):
-            kind = _kind_before_a_space(text, found, kind, value)
-        elif found["listed"] and name.isalpha() and name.islower() and kind is Holds.TOKEN:
-            kind = Holds.MAYBE  # A list of field names, more likely than a pair.
-        if _is_secret(value, kind) and (is_quoted or not _is_expression(text, span, name)):
-            done = span[1] if found["tag"] else _value_at(text, start, len(text))[0][1]
-            if not is_quoted and found["assigned"] and re.search(CAN_HAVE_SPACES, name):
-                done = _end_of_phrase(text, done, found)
-            yield span[0], done
+        if found.start() >= done and holds(found["name"]) is not Holds.NO_SECRET:
+            secret = _secret_after(text, found)
+            if secret:
+                done = secret[1]
+                yield secret
+
+
+def _secret_after(text: str, found: re.Match[str]) -> Span | None:
+    """Where the value of a secret's name lies, unless it is no secret."""
+    name, start = found["name"], found.start("value")
+    if text.startswith((":", "//"), start):
+        return None
+    if found["tag"]:
+        end = text.index("<", start)
+        return (start, end) if _is_secret(text[start:end], holds(name)) else None
+    glance, is_quoted = _value_at(text, start, start + GLANCE)
+    value = text[slice(*glance)]
+    if not _is_secret(value, _holds_here(text, found, value)) or (not is_quoted and _is_expression(text, glance, name)):
+        return None
+    (start, end), _ = _value_at(text, start, len(text))
+    if not is_quoted and found["assigned"] and re.search(CAN_HAVE_SPACES, name):
+        end = _end_of_phrase(text, end, found)
+    return start, end
 
 
 def _end_of_phrase(text: str, end: int, found: re.Match[str]) -> int:
@@ -162,15 +172,19 @@ def _end_of_phrase(text: str, end: int, found: re.Match[str]) -> int:
     return end + len(rest[0].rstrip(" \t\r,)]}\"'`")) if rest else end
 
 
-def _kind_before_a_space(text: str, found: re.Match[str], kind: Holds, value: str) -> Holds:
-    """A flag or `setenv NAME` is followed by its value, but a word in a sentence seldom is."""
-    if found["name"].startswith("-"):
+def _holds_here(text: str, found: re.Match[str], value: str) -> Holds:
+    """What a name says of the text after it. A flag is followed by its value, but a word in a sentence seldom is."""
+    name, kind = found["name"], holds(found["name"])
+    if found["assigned"]:
+        return kind
+    if found["listed"]:  # A plain word is more likely in a list of field names than in a pair.
+        return Holds.MAYBE if kind is Holds.TOKEN and name.isalpha() and name.islower() else kind
+    if name.startswith("-"):
         return Holds.NO_SECRET if value.startswith("--") else kind
     before = text[max(0, found.start() - 60) : found.start()]
-    is_set = re.search(r"\b(?:ENV|setenv|setx|set -\w+) +$|\bmachine \S+\s+login \S+\s+$", before)
-    if is_set:
+    if re.search(r"\b(?:ENV|setenv|setx|set -\w+) +$|\bmachine \S+\s+login \S+\s+$", before):
         return kind
-    return Holds.NO_SECRET if kind is Holds.MAYBE and "api " not in before[-4:].lower() else Holds.MAYBE
+    return Holds.NO_SECRET if kind is Holds.MAYBE and not before.lower().endswith("api ") else Holds.MAYBE
 
 
 def _value_at(text: str, start: int, limit: int) -> tuple[Span, bool]:
@@ -219,49 +233,53 @@ def _looks_random(value: str) -> bool:
 
 
 def _in_urls(text: str) -> Iterator[Span]:
-    """Find what stands between `://` and `@`. A password can hold `/` and `@`, and a long line can end inside it."""
+    """Find what stands between `://` and `@`."""
     for found in re.finditer(r"://((?:(?!://)[^\s\"])+)", text):
-        rest, start = found[1], found.start(1)
-        authority = rest.partition("/")[0]
-        user, colon, password = authority.partition(":")
-        has_password = bool(colon and re.fullmatch(r"[\w.%+@$-]*", user))
-        if re.match(r"\d{1,5}(?![\w@!#%*+=^~$&-])", password):
-            has_password &= not re.search(r"\.|localhost", user) and bool(re.search(r"@[\w-]+[.:/]", rest))
-        if "@" in authority and (not has_password or re.search(r"@[\w-]+\.[\w.:-]+$", authority)):
-            end = authority.rindex("@")
-        elif has_password and "@" in rest:
-            end = rest.rindex("@")
-        elif has_password and found.end() == len(text) and (rest.endswith("…") or _looks_random(password)):
-            end = 0 if password[:1] in "${<" or password.rstrip("…").isdigit() else len(rest)
-        else:
-            continue
-        if rest[:end] != "git" and not all(map(_is_reference, rest[:end].split(":"))):
-            yield start, start + end
+        login = _login_in(found[1], ends_the_text=found.end() == len(text))
+        if login != "git" and not all(map(_is_reference, login.split(":"))):
+            yield found.start(1), found.start(1) + len(login)
+
+
+def _login_in(url: str, ends_the_text: bool) -> str:
+    """The user and password that start a URL, after its scheme, or "". A password can hold `/` and `@`."""
+    authority = url.partition("/")[0]
+    user, colon, password = authority.partition(":")
+    has_password = bool(colon and re.fullmatch(r"[\w.%+@$-]*", user))
+    if re.match(r"\d{1,5}(?![\w@!#%*+=^~$&-])", password):  # It may be a host and its port.
+        has_password &= not re.search(r"\.|localhost", user) and bool(re.search(r"@[\w-]+[.:/]", url))
+    if not has_password or re.search(r"@[\w-]+\.[\w.:-]+$", authority):
+        return authority.rpartition("@")[0]
+    if "@" in url:
+        return url.rpartition("@")[0]
+    is_cut_off = ends_the_text and (url.endswith("…") or _looks_random(password))
+    return url if is_cut_off and password[:1] not in "${<" and not password.rstrip("…").isdigit() else ""
 
 
 def _in_commands(text: str) -> Iterator[Span]:
     """Find the secrets that commands such as `wandb login` take, in a line of shell or in a list of words."""
     done = 0
-    for found in re.finditer(rf"(?<![\w.-])({'|'.join(SECRET_FLAGS)})(?![\w.-])", text):
-        command, flags = found[1], SECRET_FLAGS[found[1]]
-        if found.start() < done:
-            continue
-        before = text[max(0, found.start() - 80) : found.start()]
-        takes_a_key = command == "login" and re.search(TAKE_A_KEY_AFTER_LOGIN, before)
-        previous = ""
-        for position, word in islice(_words_from(text, found.end()), MAX_WORDS_OF_A_COMMAND):
-            if word in SECRET_FLAGS:
-                break
-            is_the_key = takes_a_key and not word.startswith("-") and previous not in ("--host", "--entity", *flags)
-            if is_the_key and re.fullmatch("(?:[a-z]{1,7}|[a-z]+(?:ed|ful|ing|ly))[.,:]?", word):
-                break  # A sentence goes on.
-            is_joined = word[:2] in flags and len(word) > 2
-            if (is_the_key or is_joined or previous in flags) and not _is_reference(word.rpartition(":")[2]):
-                start, done = _value_at(text, position, len(text))[0]
-                yield start + 2 if is_joined else start, done
-                if is_the_key and (_looks_random(word) or not previous.startswith("-")):
-                    break
-            previous = word
+    for command in re.finditer(rf"(?<![\w.-])({'|'.join(SECRET_FLAGS)})(?![\w.-])", text):
+        for start, end in _in_arguments(text, command) if command.start() >= done else ():
+            done = end
+            yield start, end
+
+
+def _in_arguments(text: str, command: re.Match[str]) -> Iterator[Span]:
+    """Find the values of one command's secret flags, and the key that it may take without a flag."""
+    flags, before = SECRET_FLAGS[command[1]], text[max(0, command.start() - 80) : command.start()]
+    takes_a_key = command[1] == "login" and re.search(TAKE_A_KEY_AFTER_LOGIN, before)
+    previous = ""
+    for position, word in islice(_words_from(text, command.end()), MAX_WORDS_OF_A_COMMAND):
+        is_the_key = takes_a_key and not word.startswith("-") and previous not in ("--host", "--entity", *flags)
+        if is_the_key and re.fullmatch("(?:[a-z]{1,7}|[a-z]+(?:ed|ful|ing|ly))[.,:]?", word):
+            return  # A sentence goes on.
+        is_joined = word[:2] in flags and len(word) > 2
+        if (is_the_key or is_joined or previous in flags) and not _is_reference(word.rpartition(":")[2]):
+            (start, end), _ = _value_at(text, position, len(text))
+            yield start + 2 if is_joined else start, end
+            if is_the_key and (_looks_random(word) or not previous.startswith("-")):
+                return
+        previous = word
 
 
 def _words_from(text: str, position: int) -> Iterator[tuple[int, str]]:
@@ -271,7 +289,7 @@ def _words_from(text: str, position: int) -> Iterator[tuple[int, str]]:
         if not gap:
             return
         (start, position), is_quoted = _value_at(text, gap.end(), gap.end() + GLANCE)
-        if start == position or (not is_quoted and text[start] in "|&#>"):
+        if start == position or text[start:position] in SECRET_FLAGS or (not is_quoted and text[start] in "|&#>"):
             return
         yield gap.end(), text[start:position]
 
@@ -288,7 +306,7 @@ def _cut_off_from_its_name(text: str) -> Iterator[Span]:
         yield from (word.span() for word in words if _looks_random(word[0]))
 
 
-FINDERS: tuple[tuple[tuple[str, ...], Callable[[str], Iterator[Span]]], ...] = (
+FINDERS = (
     (CUES, _after_names),
     (("://",), _in_urls),
     (tuple(SECRET_FLAGS), _in_commands),
