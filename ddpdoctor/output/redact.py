@@ -14,8 +14,8 @@ import socket
 from typing import Any, Iterable, Iterator
 
 from ddpdoctor.output.addresses import addresses_in
-from ddpdoctor.output.names import NameKind, is_private_host, names_in
-from ddpdoctor.output.own_words import is_common, is_doctors_word
+from ddpdoctor.output.known_names import KnownNames
+from ddpdoctor.output.names import names_in
 from ddpdoctor.output.secrets import HIDDEN, without_secrets
 
 HOST_KEYS = frozenset({"host", "hostname", "fqdn", "master_addr", "pet_master_addr", "--master-addr", "--local-addr"})
@@ -23,12 +23,11 @@ USER_KEYS = frozenset({"user", "username"})
 HIDDEN_KEYS = frozenset({"serial", "cmdline", "arguments"})
 # Their values come from a fixed vocabulary.
 FIXED_KEYS = frozenset({"code", "severity", "status", "verdict", "kind", "proof", "outcome", "stage", "failed_stage"})
-MAX_NAMES_WITH_SPACES = 20
+# A Problem or a check declares these, so a word in them is never a user's or a host's name.
+DECLARED_FIELDS = frozenset({("findings", "title"), ("findings", "why"), ("subjects", "title"), ("tool", "command")})
 
 ALIAS = re.compile(r"<(host|user|address|gpu)-\d+>")
 DEVICE_IDS = re.compile(r"(?i)\b(?:GPU|MIG)-(?:GPU-)?[0-9a-f]{4,8}(?:-[0-9a-f]{1,12}){0,4}\b")
-BEFORE_A_NAME = r"(?i)(?:://|(?:name|address|user) '|addr[= ]|(?:user|name|host)=)$"
-AFTER_A_NAME = r":\d{4,5}\b|:\d+:\d"
 
 
 def redact(document: dict[str, Any]) -> dict[str, Any]:
@@ -42,13 +41,12 @@ class Redactor:
     def __init__(self, document: dict[str, Any], group: int | None = None) -> None:
         self._group = "" if group is None else f"{group}."
         self._aliases: dict[str, dict[str, str]] = {}
-        self._kinds: dict[str, NameKind] = {}
-        self._names_with_spaces: list[str] = []
-        self._note("host", socket.gethostname())
+        self._known = KnownNames()
+        self._known.add("host", socket.gethostname())
         if group is not None:  # The roll call counts on this being the group's first.
-            self._alias("host", socket.gethostname().partition(".")[0])
+            self._alias("host", socket.gethostname())
         with contextlib.suppress(Exception):  # A container's uid may have no name.
-            self._note("user", getpass.getuser())
+            self._known.add("user", getpass.getuser())
         self._learn(without_secrets(document))
         home = os.path.expanduser("~").rstrip("/\\")
         spelled_any_way = r"[/\\]{1,8}".join(map(re.escape, re.split(r"[/\\]", home)))
@@ -69,43 +67,32 @@ class Redactor:
             for found in ALIAS.finditer(text):  # From an earlier redaction, and not to be given out again.
                 self._aliases.setdefault(found[1], {})[found[0]] = found[0]
             if key in HOST_KEYS | USER_KEYS:
-                self._note("host" if key in HOST_KEYS else "user", text.strip("\"' \t\r\n"))
+                self._known.add("host" if key in HOST_KEYS else "user", text.strip("\"' \t\r\n"))
             for start, end, kind in names_in(text):
-                self._note(kind, text[start:end])
+                self._known.add(kind, text[start:end])
 
-    def _note(self, kind: NameKind, name: str) -> None:
-        name = name.lower()
-        if name and is_private_host(name) and not name.startswith("<") and name not in self._kinds:
-            self._kinds[name] = kind
-            if kind == "host":
-                self._kinds.setdefault(name.partition(".")[0], kind)
-            if not re.fullmatch(r"[\w.-]+", name) and len(self._names_with_spaces) < MAX_NAMES_WITH_SPACES:
-                self._names_with_spaces.append(name)
-
-    def _value(self, value: Any, key: str) -> Any:
+    def _value(self, value: Any, key: str, parent: str = "") -> Any:
         if isinstance(value, (str, list)) and value and key in HIDDEN_KEYS:
             return HIDDEN
         if isinstance(value, dict):
-            return {self._key(name): self._value(item, name.lower()) for name, item in value.items()}
+            return {self._key(name): self._value(item, name.lower(), key) for name, item in value.items()}
         if isinstance(value, list):
-            return [self._value(item, key) for item in value]
-        if not isinstance(value, str) or (key in FIXED_KEYS and re.fullmatch("[a-z0-9-]*", value)):
-            return value
-        if key in HOST_KEYS | USER_KEYS and value.lower() in self._kinds:
-            return self._name_alias(value)
-        return self._text(value, key)
+            return [self._value(item, key, parent) for item in value]
+        return self._text(value, key, parent) if isinstance(value, str) else value
 
     def _key(self, key: str) -> str:
-        return key if re.fullmatch("[a-z_]+|[A-Z0-9_]+", key) else self._text(without_secrets(key), "")
+        return key if re.fullmatch("[a-z_]+|[A-Z0-9_]+", key) else self._text(without_secrets(key))
 
-    def _text(self, text: str, key: str) -> str:
+    def _text(self, text: str, key: str = "", parent: str = "") -> str:
+        if key in FIXED_KEYS and re.fullmatch("[a-z0-9-]*", text):
+            return text
+        kind = self._known.kind_of(text) if key in HOST_KEYS | USER_KEYS else None
+        if kind:
+            return self._alias(kind, text)
         text = DEVICE_IDS.sub(lambda found: self._alias("gpu", found[0]), text)
         text = self._home.sub("~", text)
-        text = self._with_aliases(text, ((start, end, kind, text[start:end]) for start, end, kind in names_in(text)))
-        for name in self._names_with_spaces:
-            if name in text.lower():
-                text = re.sub(re.escape(name), self._name_alias(name), text, flags=re.IGNORECASE)
-        text = re.sub(r"<[a-z]+(?:-[\d.]+)?>|\w(?:[\w.-]*\w)?", self._word, text)
+        names = [*names_in(text), *(() if (parent, key) in DECLARED_FIELDS else self._known.found_in(text))]
+        text = self._with_aliases(text, ((start, end, kind, text[start:end]) for start, end, kind in names))
         return self._with_aliases(text, ((start, end, "address", name) for start, end, name in addresses_in(text, key)))
 
     def _with_aliases(self, text: str, places: Iterable[tuple[int, int, str, str]]) -> str:
@@ -113,42 +100,15 @@ class Redactor:
         pieces, done = [], 0
         for start, end, kind, name in sorted(places, key=lambda place: (place[0], -place[1])):
             if start >= done:
-                alias = self._name_alias(name) if name.lower() in self._kinds else self._alias(kind, name)
-                pieces += [text[done:start], alias]
+                pieces += [text[done:start], self._alias(self._known.kind_of(name) or kind, name)]
             done = max(done, end)
         return "".join(pieces) + text[done:]
 
-    def _word(self, found: re.Match[str]) -> str:
-        """Replace a known name that stands anywhere, unless it may well be an ordinary word there."""
-        word = found[0]
-        before, after = (
-            found.string[max(0, found.start() - 24) : found.start()],
-            found.string[found.end() : found.end() + 8],
-        )
-        in_a_path = before.endswith(("/", "\\"))
-        if word.lower() in self._kinds:
-            in_a_names_place = re.search(BEFORE_A_NAME, before) or re.match(AFTER_A_NAME, after)
-            return self._name_alias(word) if in_a_names_place or _is_distinctive(word, in_a_path) else word
-        # A name can also be part of a longer word, such as an environment's or a log's.
-        pieces = re.split(r"([._-])", word)
-        for length in range(min(len(pieces) - 2, 15), 0, -2):
-            for start in range(0, len(pieces) - length + 1, 2):
-                name = "".join(pieces[start : start + length])
-                if name.lower() in self._kinds and _is_distinctive(name, in_a_path):
-                    pieces[start : start + length] = [self._name_alias(name), *[""] * (length - 1)]
-        return "".join(pieces)
-
-    def _name_alias(self, name: str) -> str:
-        kind = self._kinds[name.lower()]
-        return self._alias(kind, name.partition(".")[0] if kind == "host" else name)
-
     def _alias(self, kind: str, name: str) -> str:
+        """A host has the same alias with and without its domain."""
         aliases = self._aliases.setdefault(kind, {})
+        name = name.partition(".")[0] if kind == "host" else name
         return aliases.setdefault(name.lower(), f"<{kind}-{self._group}{len(aliases) + 1}>")
-
-
-def _is_distinctive(name: str, in_a_path: bool) -> bool:
-    return not is_common(name) and (in_a_path or not is_doctors_word(name))
 
 
 def _strings(value: Any, key: str) -> Iterator[tuple[str, str]]:

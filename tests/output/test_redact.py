@@ -92,13 +92,35 @@ def test_a_version_under_a_packages_name_is_kept():
     assert redact(packages) == {**packages, "gateway": "<address-1>"}
 
 
-@pytest.mark.parametrize("name", ["build", "memory", "launcher", "network"])
+@pytest.mark.parametrize("name", ["build", "memory", "launcher", "network", "collective"])
 def test_the_doctors_own_words_stay_whole_whoever_runs_it(name, monkeypatch):
     monkeypatch.setattr(getpass, "getuser", lambda: name)
-    problems = {"problems": [[problem.title, problem.why] for problem in catalog().of(Problem)]}
+    problems = {"findings": [{"title": problem.title, "why": problem.why} for problem in catalog().of(Problem)]}
     assert name in str(problems)
     assert redact(problems) == problems
     assert redacted(f"/scratch/{name}/x USER={name}") == "/scratch/<user-1>/x USER=<user-1>"
+
+
+@pytest.mark.parametrize("name", ["loki", "hydra", "tesla", "kim", "Li Wei", "_ada"])
+@pytest.mark.parametrize("form", ["ask {} now", "{}_env", "run-{}.log", "/scratch/{}/x"])
+def test_a_known_name_is_replaced_wherever_it_occurs(name, form):
+    assert redacted(form.format(name), user=name).replace("_<", "<") == form.format("<user-1>")
+
+
+def test_a_known_name_is_no_part_of_a_longer_word():
+    assert redacted("kimchi akim gpu-07 gpu-070", user="kim", host="gpu-07") == "kimchi akim <host-1> gpu-070"
+
+
+@pytest.mark.parametrize("name", ["max", "will", "build"])
+def test_a_user_whose_name_is_a_word_gets_advice_that_works(name):
+    advice = "This build will fail: export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128"
+    assert redacted(advice, user=name) == advice
+
+
+def test_only_a_findings_title_is_the_doctors_own():
+    document = redact({"user": "loki", "tables": [{"title": "Of loki"}], "findings": [{"why": "See a.wiki.corp."}]})
+    assert document["tables"] == [{"title": "Of <user-1>"}]
+    assert document["findings"] == [{"why": "See <host-1>."}]
 
 
 @pytest.mark.parametrize(
