@@ -34,7 +34,7 @@ class Observer(Contribution, Generic[Record]):
 
 @dataclass(frozen=True)
 class Recorder(Observer[Record]):
-    """Observes each rank from inside, under `ddpdoctor run`.
+    """`Recorder(name, record, function)` observes each rank from inside, under `ddpdoctor run`.
 
     Each rank calls `function(c10d)` once `init_process_group` has returned. It returns a function without arguments,
     which the hook's thread calls now and then, and which gives the fields of `record` as a dict, or None for no record
@@ -48,7 +48,10 @@ class Recorder(Observer[Record]):
 
 @dataclass(frozen=True)
 class Reducer(Observer[Record]):
-    """Observes each rank from outside, under `attach` and `run`: `function` sums up its samples, the oldest first."""
+    """`Reducer(name, record, function)` observes each rank from outside, under `attach` and `run`.
+
+    `function` gets the samples of one rank, the oldest first, and returns a `record` or None.
+    """
 
     function: Callable[[Sequence[Sample]], Record | None]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.doctor import ROOT, doctor, examine, finish, run, start
+from tests.lab.jobs import TORCHRUN
 from tests.lab.manual import example, examples
 from tests.lab.plugins import install_plugin
 from tests.library.scripts import TRAINING, saved, the_answer
@@ -17,6 +18,8 @@ from tests.library.scripts import TRAINING, saved, the_answer
 EXAMPLES = {
     "readme": ("README.md", "preflight("),  # tests/library/test_readme.py runs it under every launcher.
     "check": ("docs/plugins.md", "@probe(Scratch)"),
+    "recorder": ("docs/plugins.md", "def record_anomaly_mode"),
+    "recorder's check": ("docs/plugins.md", "Recorder("),
     "preflight": ("docs/preflight.md", "import ddpdoctor"),
     "worker": ("docs/preflight.md", "def worker("),
     "lightning": ("docs/preflight.md", "Trainer("),
@@ -57,6 +60,25 @@ def test_once_pip_has_installed_the_check_it_is_listed_with_its_docstring(tmp_pa
     subprocess.run([*pip, "--target", tmp_path / "site", tmp_path], check=True)
     listed = doctor("list", env={"PYTHONPATH": tmp_path / "site"}).out
     assert "scratch.mounted The scratch disk is mounted." in " ".join(listed.split())
+
+
+ANOMALY_ON_RANK_1 = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+torch.autograd.set_detect_anomaly(dist.get_rank() == 1)
+time.sleep(2.5)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.lab
+def test_the_recorder_finds_the_rank_with_anomaly_detection(tmp_path):
+    files = {"site_plugin/inside/anomaly.py": CODE["recorder"], "site_plugin/__init__.py": CODE["recorder's check"]}
+    job = [*TORCHRUN, "--standalone", "--nproc-per-node=2", saved(tmp_path, ANOMALY_ON_RANK_1)]
+    done = doctor("run", "--passive", "--json", "--", *job, env=install_plugin(tmp_path, files))
+    assert done.exit_code == 0
+    assert done.finding("anomaly-mode")["ranks"] == [1]
 
 
 def test_the_scan_rule_gives_its_replacement(tmp_path):

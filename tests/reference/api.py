@@ -20,6 +20,7 @@ SECTIONS = (
         "Context Outcome Signature Change Step",
     ),
     ("Inside a trial or a running job", "ddpdoctor", "TrialStage EnvVar Patch Firing JobActivity RankStates"),
+    ("Observing a running job", "ddpdoctor", "Recorder Reducer RankRecords Sample"),
     ("A rule for `scan`", "ddpdoctor.scan", "scan_rule Place Source PythonSource"),
     ("In a training script", "ddpdoctor", "preflight diagnose Report PreflightError UsageError"),
 )
