@@ -34,7 +34,7 @@ def configure_attach(parser: ArgumentParser) -> None:
 def run_attach(arguments: Namespace) -> int:
     """Look into a running job."""
     from ddpdoctor.examine.examination import reject_unknown_names
-    from ddpdoctor.launchers.environment import is_srun_task
+    from ddpdoctor.launchers.rank_variables import is_srun_task
     from ddpdoctor.model.job import Job
     from ddpdoctor.model.options import Options
     from ddpdoctor.output.progress import Progress

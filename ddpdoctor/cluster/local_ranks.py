@@ -16,6 +16,7 @@ import time
 from typing import Callable, NamedTuple
 
 from ddpdoctor.cluster.transport.deadlines import SHORT_ANSWER_SECONDS, Deadlines, repeating
+from ddpdoctor.launchers.job_ids import local_job_id
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.serialize import from_json, to_json
@@ -29,7 +30,6 @@ READING_SECONDS = 10.0
 SECONDS_BEFORE_LISTENING = 1.0
 MIN_QUIET_SECONDS = 20.0
 """The first rank shares its interpreter with the user's script, whose other threads can hold it up."""
-RUN_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
 
 _calls = itertools.count()
 
@@ -46,7 +46,7 @@ def shared_folder(job: Job) -> str:
         job.master_port,
         parent and parent.pid,
         next(_calls),
-        *map(os.environ.get, RUN_VARIABLES),
+        local_job_id(os.environ),
     ]
     return os.path.join(tempfile.gettempdir(), f"ddpdoctor-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}")
 

@@ -1,16 +1,25 @@
-"""The ids by which the nodes of one job are told from those of another."""
+"""The ids by which the ranks and nodes of one job are told from those of another."""
 
 from __future__ import annotations
 
 from typing import Mapping
 
-from ddpdoctor.launchers.environment import is_srun_task
+from ddpdoctor.launchers.rank_variables import is_srun_task
 from ddpdoctor.model.init_method import whole_number
 from ddpdoctor.model.job import Job
 from ddpdoctor.util.sockets import loopback_address
 
 NO_RUN_ID = "none"
 """What torchrun calls a run without --rdzv-id."""
+LOCAL_ID_VARIABLES = (
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+    *("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"),
+)
+
+
+def local_job_id(variables: Mapping[str, str]) -> tuple[str | None, ...]:
+    """What is equal for the ranks of one job on one node. Another node may have another address for the master."""
+    return tuple(map(variables.get, LOCAL_ID_VARIABLES))
 
 
 def job_ids(job: Job, variables: Mapping[str, str]) -> dict[str, str]:
@@ -34,7 +43,7 @@ def job_ids(job: Job, variables: Mapping[str, str]) -> dict[str, str]:
         ids["SLURM_STEP_ID"] = variables.get("SLURM_STEP_ID")
     if job.started_by == "mpi":
         ids["PMIX_NAMESPACE"] = variables.get("PMIX_NAMESPACE")
-    # Static rendezvous too puts the run id before its keys, so launchers with different ones never meet.
+    # Static rendezvous too puts the run id before its keys, so launchers with different ones never join.
     is_in_the_run = nodes_in("GROUP_WORLD_SIZE") >= job.nnodes
     run_id = job.rdzv_id or (variables.get("TORCHELASTIC_RUN_ID") if is_in_the_run else None)
     if run_id != NO_RUN_ID:

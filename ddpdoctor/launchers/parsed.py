@@ -12,14 +12,13 @@ from urllib.parse import parse_qsl
 from ddpdoctor.launchers import torchrun
 from ddpdoctor.launchers.environment import as_rank
 from ddpdoctor.launchers.flags import positive
+from ddpdoctor.launchers.rank_variables import HYDRA, OPEN_MPI, PLAIN
 from ddpdoctor.launchers.resolve import resolve_job, with_outer_launcher
 from ddpdoctor.model.init_method import whole_number
 from ddpdoctor.model.job import Job, RankInfo
 
 Settings = Mapping[str, Any]
 """A launcher's `argparse.Namespace`, as a dict."""
-
-LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
 def job_from_settings(job: Job, settings: Settings) -> tuple[Job, str | None]:
@@ -73,7 +72,7 @@ def job_from_rank_0(job: Job, world_size: object, variables: Mapping[str, str]) 
     size = positive(query.get("world_size", world_size))
     if size is None or (job.init.scheme == "env" and not {"MASTER_ADDR", "MASTER_PORT"} <= set(variables)):
         return None
-    local_size = next(filter(None, (positive(variables.get(name)) for name in LOCAL_SIZES)), None)
+    local_size = next(filter(None, (names.read(variables).local_size for names in (PLAIN, OPEN_MPI, HYDRA))), None)
     job = with_outer_launcher(resolve_job(job, variables, join=False), variables, is_a_rank=True)
     if local_size == size:
         job = replace(job, nproc_per_node=size)
@@ -82,4 +81,4 @@ def job_from_rank_0(job: Job, world_size: object, variables: Mapping[str, str]) 
     # The trial passes its own ranks, and torch refuses a URL that has them too.
     kept = "&".join(f"{name}={value}" for name, value in query.items() if name not in ("rank", "world_size"))
     init_method = str(replace(job.init, query=f"?{kept}" if kept else ""))
-    return replace(job, init_method=init_method, place=RankInfo("arguments", 0, 1), others_take_part=False)
+    return replace(job, init_method=init_method, place=RankInfo(source="arguments"), others_take_part=False)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Mapping
 
 from ddpdoctor.launchers.environment import job_from_env
+from ddpdoctor.launchers.rank_variables import DEEPSPEED, OPEN_MPI
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.init_method import port_number, split_endpoint
 from ddpdoctor.model.job import STATIC_PORT, Job, RankInfo
@@ -30,7 +31,7 @@ def resolve_job(job: Job, variables: Mapping[str, str], join: bool = True) -> Jo
     if job.nnodes > 1 and job.others_take_part:
         if job.rendezvous == "standalone" or not job.master_addr:
             raise UsageError("a job on several nodes needs node 0's address: add --master-addr HOST")
-        place = RankInfo("flags", job.node_rank or 0, job.nnodes, 0, 1, job.node_rank)
+        place = RankInfo(job.node_rank or 0, job.nnodes, 0, 1, job.node_rank, "flags")
         job = replace(job, place=place, over_ssh=None)  # The user starts each node.
     elif join and job.launcher == NO_LAUNCHER:
         job = job_from_env(job, variables)
@@ -40,14 +41,14 @@ def resolve_job(job: Job, variables: Mapping[str, str], join: bool = True) -> Jo
 def with_outer_launcher(job: Job, variables: Mapping[str, str], is_a_rank: bool) -> Job:
     """Note which launcher has started this process, from the variables that it sets, so that advice fits it."""
     by_accelerate = "ACCELERATE_MIXED_PRECISION" in variables
-    by_deepspeed = is_a_rank and {"CROSS_RANK", "LOCAL_SIZE"} <= set(variables)
+    by_deepspeed = is_a_rank and {DEEPSPEED.node, DEEPSPEED.local_size} <= set(variables)
     if by_deepspeed or job.launcher == "deepspeed":
         over_ssh = "deepspeed" if by_deepspeed and variables.get("CROSS_SIZE", "1") != "1" else job.over_ssh
         typed = "accelerate-deepspeed" if by_accelerate else "deepspeed" if by_deepspeed else None
         return replace(job, typed_launcher=typed, over_ssh=over_ssh)
     if by_accelerate and job.started_by == "torchrun":
         job = replace(job, typed_launcher="accelerate")
-    if variables.get("OMPI_COMM_WORLD_LOCAL_SIZE") != variables.get("OMPI_COMM_WORLD_SIZE"):
+    if variables.get(OPEN_MPI.local_size) != variables.get(OPEN_MPI.world_size):
         job = replace(job, over_ssh="mpirun")
     return job
 

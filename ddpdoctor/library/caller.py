@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from ddpdoctor.launchers.environment import as_rank, is_lightnings_child
+from ddpdoctor.launchers.environment import as_rank
+from ddpdoctor.launchers.rank_variables import is_lightnings_child
 from ddpdoctor.launchers.resolve import resolve_job, with_a_master_port
 from ddpdoctor.library import spawned
 from ddpdoctor.model.errors import UsageError

@@ -59,7 +59,7 @@ def diagnose(
         Job(os.fspath(python) if python else None, None, backend, init_method, nproc_per_node), os.environ
     )
     if job.place:
-        job = replace(job, place=RankInfo(job.place.source, 0, 1), nnodes=1, node_rank=0)
+        job = replace(job, place=RankInfo(source=job.place.source), nnodes=1, node_rank=0)
         if not job.launcher_serves_store:  # The job's own rank 0 may be serving its port by now.
             job = replace(job, master_addr=LOOPBACK, master_port=free_port())
     options = Options(timeout, budget=budget, passive=passive, deep=deep)

@@ -21,7 +21,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from ddpdoctor.cluster.local_ranks import is_own_file
-from ddpdoctor.launchers.environment import is_lightnings_child
+from ddpdoctor.launchers.rank_variables import is_lightnings_child
 from ddpdoctor.process.reaper import remove
 from ddpdoctor.process.workspace import temporary_folder
 

@@ -34,7 +34,7 @@ def find(job: Job) -> tuple[Job, Caller] | None:
         job,
         backend=None if backend == "undefined" else backend,  # That is a group which was made with none named.
         init_method=unused_file_url(),
-        place=RankInfo("process-group", 0, 1),
+        place=RankInfo(source="process-group"),
         launcher_serves_store=True,
     )
     return job, Caller(dist.get_rank(), dist.get_world_size())

@@ -14,16 +14,25 @@ STATIC_PORT = 29500
 
 
 @dataclass(frozen=True)
-class RankInfo:
-    """Where this process stands among the job's. Where each node runs one doctor, its rank is the node's."""
+class Slot:
+    """A process's position among the ranks of its job. A field that is None is not known."""
 
-    source: str
-    """flags, torchrun, slurm, mpi, kubeflow, variables, arguments or process-group."""
-    rank: int
-    world_size: int
-    local_rank: int = 0
+    rank: Optional[int] = None
+    world_size: Optional[int] = None
+    local_rank: Optional[int] = None
     local_size: Optional[int] = None
     node: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class RankInfo(Slot):
+    """The doctor's own slot, of which enough is known to join the others. A doctor alone on its node has its rank."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    source: str = "flags"
+    """flags, torchrun, slurm, mpi, kubeflow, variables, arguments or process-group."""
     local_size_is_assumed: bool = field(default=False, metadata=UNSAVED)
     """Only a loopback master suggests that all ranks are here. Other machines may know it by another address."""
 

@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import Any, Mapping
 
 from ddpdoctor.launchers.parsed import changed_settings, job_from_rank_0, job_from_settings
+from ddpdoctor.launchers.rank_variables import WORLD_SIZES
 from ddpdoctor.launchers.resolve import resolve_job
 from ddpdoctor.model.hook_messages import Decided, Examining, Fault, TorchImported
 from ddpdoctor.model.init_method import join_endpoint
@@ -55,6 +56,7 @@ def how_to_call(job: Job, options: Options, flags: RunFlags, examined: str, join
         "options": to_json(options),
         "flags": to_json(flags),
         "named": {"backend": job.backend, "init_method": job.init_method},
+        "world_sizes": WORLD_SIZES,
         "examined": examined,
         "joins_as": joins_as,
         "shows_secrets": secrets_are_shown(),

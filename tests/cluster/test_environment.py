@@ -5,9 +5,12 @@ import sys
 import pytest
 
 from ddpdoctor import Job, UsageError
+from ddpdoctor.inside.hook import _ddpdoctor_rank
 from ddpdoctor.launchers.command import read_command
-from ddpdoctor.launchers.job_ids import job_ids
+from ddpdoctor.launchers.job_ids import LOCAL_ID_VARIABLES, job_ids
+from ddpdoctor.launchers.rank_variables import INNERMOST_FIRST, slot_in
 from ddpdoctor.launchers.resolve import resolve_job
+from ddpdoctor.model.job import Slot
 
 SRUN = {
     "SLURM_PROCID": "5",
@@ -112,6 +115,35 @@ IDS = {
     "torchrun's own store": (Job(), {**TORCHRUN, **ALLOCATION, "TORCHELASTIC_USE_AGENT_STORE": "True"}, {}),
     "a standalone torchrun on each node": (TWO_NODES, {**TORCHRUN, "GROUP_WORLD_SIZE": "1"}, {}),
 }
+
+
+SLOTS = {
+    "nothing": ({}, None),
+    "a rank of -1": ({"RANK": "-1", "WORLD_SIZE": "1"}, None),
+    "a batch script": ({**SRUN, "SLURM_STEP_ID": "4294967290"}, None),
+    "srun": (SRUN, Slot(5, 7, 1, 2, 2)),
+    "torchrun under srun": ({**SRUN, **TORCHRUN}, Slot(1, 2, 0, 1, 1)),
+    "Open MPI": (MPI, Slot(5, 8, 1, 4)),
+    "MPICH under srun": ({**SRUN, **HYDRA}, Slot(5, 8, 1, 4)),
+    "DeepSpeed": (
+        {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_SIZE": "2", "CROSS_RANK": "1"},
+        Slot(3, 4, 1, 2, 1),
+    ),
+    "Lightning": (
+        {"WORLD_SIZE": "2", "LOCAL_RANK": "1", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"},
+        Slot(None, 2, 1, 2, 0),
+    ),
+}
+
+
+@pytest.mark.parametrize(("variables", "slot"), SLOTS.values(), ids=SLOTS)
+def test_the_slot_that_a_launcher_gave_a_process(variables, slot):
+    assert slot_in(variables) == slot
+
+
+def test_the_hook_records_each_variable_that_tells_a_rank_or_a_job():
+    names = {name for launcher in INNERMOST_FIRST for name in launcher if name}.union(LOCAL_ID_VARIABLES)
+    assert [name for name in names if not _ddpdoctor_rank.VARIABLES.match(name)] == []
 
 
 @pytest.mark.parametrize(("job", "variables", "ids"), IDS.values(), ids=IDS)

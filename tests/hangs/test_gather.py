@@ -7,11 +7,11 @@ import pytest
 from ddpdoctor.cluster.gather import GatherPoint
 from ddpdoctor.cluster.transport.messages import Examine, Gathered, Try, pack, unpack
 from ddpdoctor.cluster.transport.wire import encode
-from ddpdoctor.model.job import Job
+from ddpdoctor.model.job import Job, Slot
 from ddpdoctor.model.nodes import RollCall
 from ddpdoctor.model.ranks import RankStates
 from ddpdoctor.model.remedy import Change
-from ddpdoctor.ranks.find.jobs import Candidate, RunningJob, Slot
+from ddpdoctor.ranks.find.jobs import Candidate, RunningJob
 from ddpdoctor.ranks.other_nodes import gather_point_of, gather_states
 from ddpdoctor.util.sockets import free_port
 from tests.lab.peers import PATIENCE, MockNode

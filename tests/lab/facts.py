@@ -103,4 +103,4 @@ def cards(number, odd=None, **fields):
 
 def started_by(source, world_size):
     """Return the Job's `place` for rank 0 of a job that is already running."""
-    return RankInfo(source, 0, world_size)
+    return RankInfo(world_size=world_size, source=source)

@@ -22,7 +22,8 @@ patches: Any = hook and hook.load_beside("_ddpdoctor_patches")
 
 NO_SCRIPT = re.compile(r"-c?$|(?:torchrun|accelerate|deepspeed|ds|pip|setup)\b|torch\.")
 """Programs that import torch and are not the job: helpers, and launchers, which have their own moment."""
-WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+WORLD_SIZES = ((doctor and doctor.read_variable(hook.RUN)) or {}).get("world_sizes", ())
+"""The variables in which launchers give the job's size, the innermost launcher's first."""
 STARTED_WITH = {name: os.environ[name] for name in WORLD_SIZES if name in os.environ}
 SECONDS_FOR_RANK_0 = 20.0
 _wrapped: set[str] = set()

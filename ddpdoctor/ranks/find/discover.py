@@ -6,15 +6,17 @@ import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
 
 import psutil
 
 from ddpdoctor.launchers.command import PYTHON, program_name
+from ddpdoctor.launchers.job_ids import local_job_id
+from ddpdoctor.launchers.rank_variables import slot_in
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.samples import Dump
 from ddpdoctor.model.words import count
-from ddpdoctor.ranks.find.jobs import JOB_VARIABLES, LAUNCHERS, Candidate, RunningJob, jobs_among, slot_in
+from ddpdoctor.ranks.find.jobs import LAUNCHERS, Candidate, RunningJob, jobs_among
 from ddpdoctor.ranks.places import WAITS_FOR_RANKS, is_worker, place_of
 from ddpdoctor.ranks.sources import py_spy
 from ddpdoctor.ranks.sources.process_table import GROUP_THREADS, connections_of, has_children, namespace, thread_names
@@ -27,37 +29,36 @@ READERS = 4
 
 def choose_job(pid: int | None) -> RunningJob:
     """The job that a process belongs to or has started, or without one the only job. Else it raises UsageError."""
-    parents = {each.pid: each.info["ppid"] for each in psutil.process_iter(["ppid"])}
+    parents = {process.pid: process.info["ppid"] for process in psutil.process_iter(["ppid"])}
     if pid is not None and pid not in parents:
         raise UsageError(f"there is no process {pid}")
-    candidates = list(_candidates(parents))
-    jobs = [job for job in jobs_among(_with_stacks(candidates, pid)) if not _is_a_launcher_at_work(job)]
-    if pid is not None:
-        related = {pid, *_ancestors(pid, parents)}
-        jobs = [job for job in jobs if any(each.pid in related or pid in each.ancestors for each, _ in job.ranks)]
-    elif len(jobs) > 1:
-        jobs = _nearest(jobs)
-    if not jobs:
-        which = (
-            "no distributed PyTorch job runs here" if pid is None else f"process {pid} is no part of a distributed job"
-        )
-        raise UsageError(which + ("" if pid else "; if it is in a container or on another node, run the doctor there"))
+    candidates = _with_stacks(list(_candidates(parents)), pid)
+    jobs = [job for job in jobs_among(candidates) if not _is_a_launcher_at_work(job)]
+    jobs = _nearest(jobs) if pid is None else _related_to(pid, jobs, parents)
     if len(jobs) > 1:
         named = "; ".join(f"{', '.join(job.names())}, {count(len(job.ranks), 'rank')}" for job in jobs[:MAX_JOBS_NAMED])
         raise UsageError(f"{len(jobs)} jobs run here, so name one by its PID: {named}")
     return _with_its_wrappers(_with_its_other_nodes(jobs[0]))
 
 
+def _related_to(pid: int, jobs: list[RunningJob], parents: dict[int, int]) -> list[RunningJob]:
+    """The jobs with a rank that is this process, or is above or below it. It raises UsageError if there is none."""
+    line = {pid, *_ancestors(pid, parents)}
+    related = [job for job in jobs if any(rank.pid in line or pid in rank.ancestors for rank, _ in job.ranks)]
+    if not related:
+        raise UsageError(f"process {pid} is no part of a distributed job")
+    return related
+
+
 def _with_its_wrappers(job: RunningJob) -> RunningJob:
     """Look for each rank that seems to have exited among the other programs that have the job's variables."""
     if not job.missing():
         return job
-    own = [job.ranks[0][0].variables.get(name) for name in JOB_VARIABLES]
-    slots = []
+    job_id, slots = local_job_id(job.ranks[0][0].variables), []
     for process in psutil.process_iter(["environ"]):
         variables = process.info["environ"] or {}
         # A wrapper is waiting for a command. What an exited rank has left running usually isn't.
-        if [variables.get(name) for name in JOB_VARIABLES] == own and has_children(process.pid):
+        if local_job_id(variables) == job_id and has_children(process.pid):
             slots.append(slot_in(variables))
     return replace(job, not_yet_python=frozenset(slot.rank for slot in slots if slot))
 
@@ -68,9 +69,8 @@ def _candidates(parents: dict[int, int]) -> Iterator[Candidate]:
             process = psutil.Process(pid)
             known = process.as_dict(["cmdline", "exe", "name"])
             names = (*(known["cmdline"] or ())[:1], known["exe"] or "")
-            if known["cmdline"] and (
-                any(PYTHON.fullmatch(program_name(each)) for each in names) or known["name"][:3] == "pt_"
-            ):
+            is_python = any(PYTHON.fullmatch(program_name(name)) for name in names)
+            if known["cmdline"] and (is_python or known["name"].startswith("pt_")):
                 yield _candidate(process, tuple(known["cmdline"]), _ancestors(pid, parents))
 
 
@@ -96,7 +96,7 @@ def _has_torch(process: psutil.Process) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps", "rb") as file:
         return any(b"libtorch" in line for line in file)
     with contextlib.suppress(psutil.Error, OSError):
-        return not hasattr(process, "memory_maps") or any("torch_python" in each.path for each in process.memory_maps())
+        return not hasattr(process, "memory_maps") or any("torch_python" in file.path for file in process.memory_maps())
     return False
 
 
@@ -105,29 +105,41 @@ def _with_stacks(candidates: Sequence[Candidate], pid: int | None) -> list[Candi
 
     With a `pid`, only those of its own family are read.
     """
-    by_pid = {each.pid: each for each in candidates}
-    named = by_pid.get(pid or 0)
-    family = {pid, *(each for each in (named.ancestors if named else ()) if each in by_pid)}
+    by_pid = {process.pid: process for process in candidates}
+    forking = {process.parent for process in candidates if "multiprocessing" in " ".join(process.words)}
 
-    def read(each: Candidate) -> Candidate:
-        slot, parent = slot_in(each.variables), by_pid.get(each.parent)
-        is_parent = any(other.parent == each.pid and "multiprocessing" in " ".join(other.words) for other in candidates)
-        is_told = (
-            slot is not None
-            and (parent is None or slot_in(parent.variables) != slot)
-            and (each.has_group or not is_parent)
-        )
-        is_kin = pid is None or family & {each.pid, *each.ancestors} or (named and each.words[:2] == named.words[:2])
-        if is_told or each.is_worker or not each.has_torch or not is_kin or LAUNCHERS.fullmatch(each.program):
-            return each
-        dump = _dump(each.pid, with_numbers=True)
-        if dump is None:
-            return each
-        waits = place_of(dump.stack).activity in WAITS_FOR_RANKS and place_of(dump.stack).call != "backward"
-        return replace(each, numbers=dump.numbers, has_group=each.has_group or waits, is_worker=is_worker(dump.stack))
+    def read(process: Candidate) -> Candidate:
+        may_be_a_rank = process.has_torch and not process.is_worker and not LAUNCHERS.fullmatch(process.program)
+        is_wanted = may_be_a_rank and (pid is None or _is_related(process, pid, by_pid))
+        if is_wanted and not _has_its_own_slot(process, by_pid.get(process.parent), process.pid in forking):
+            return _with_its_stack(process)
+        return process
 
     with ThreadPoolExecutor(READERS) as pool:
         return list(pool.map(read, candidates))
+
+
+def _is_related(process: Candidate, pid: int, by_pid: Mapping[int, Candidate]) -> bool:
+    """Whether it descends from the process `pid` or from a Python above that, or runs the same script."""
+    named = by_pid.get(pid)
+    family = {pid, *(by_pid.keys() & named.ancestors if named else ())}
+    is_alike = named is not None and process.words[:2] == named.words[:2]
+    return is_alike or not family.isdisjoint((process.pid, *process.ancestors))
+
+
+def _has_its_own_slot(process: Candidate, parent: Candidate | None, starts_processes: bool) -> bool:
+    """Whether its variables make it a rank. A task of srun, say, may only be the parent of mp.spawn's ranks."""
+    is_inherited = parent is not None and parent.given_slot == process.given_slot
+    return process.given_slot is not None and not is_inherited and (process.has_group or not starts_processes)
+
+
+def _with_its_stack(process: Candidate) -> Candidate:
+    dump = _dump(process.pid, with_numbers=True)
+    if dump is None:
+        return process
+    place = place_of(dump.stack)
+    has_group = process.has_group or (place.activity in WAITS_FOR_RANKS and place.call != "backward")
+    return replace(process, numbers=dump.numbers, has_group=has_group, is_worker=is_worker(dump.stack))
 
 
 def _dump(pid: int, with_numbers: bool = False) -> Dump | None:
@@ -142,17 +154,20 @@ def _is_a_launcher_at_work(job: RunningJob) -> bool:
 
 def _nearest(jobs: list[RunningJob]) -> list[RunningJob]:
     """Prefer the jobs of the doctor's own Slurm job, of its network and of its user, in that order."""
+    if not jobs:
+        raise UsageError(
+            "no distributed PyTorch job runs here; if it is in a container or on another node, run the doctor there"
+        )
     user, network = psutil.Process().as_dict(["username"])["username"], namespace(os.getpid(), "net")
     slurm_job = os.environ.get("SLURM_JOB_ID")
-    firsts = [(job, job.ranks[0][0]) for job in jobs]
     tests: list[Callable[[Candidate], object]] = [
-        lambda each: slurm_job and each.variables.get("SLURM_JOB_ID") == slurm_job,
-        lambda each: each.network == network,
-        lambda each: each.user == user,
+        lambda rank: slurm_job and rank.variables.get("SLURM_JOB_ID") == slurm_job,
+        lambda rank: rank.network == network,
+        lambda rank: rank.user == user,
     ]
     for test in tests:
-        firsts = [(job, first) for job, first in firsts if test(first)] or firsts
-    return [job for job, _ in firsts]
+        jobs = [job for job in jobs if test(job.ranks[0][0])] or jobs
+    return jobs
 
 
 def own_addresses() -> set[str]:
@@ -165,20 +180,26 @@ def _with_its_other_nodes(job: RunningJob) -> RunningJob:
     if all(slot.rank is not None and slot.world_size for _, slot in job.ranks) or job.is_only_a_launcher:
         return job
     own = own_addresses()
-    is_dialled, dialled = False, []
-    for each, _ in job.ranks:
-        connections = connections_of(each.pid)
-        listening = {connection.laddr.port for connection in connections if not connection.raddr}
-        hosts = {each: each.raddr.ip.replace("::ffff:", "") for each in connections if each.raddr}
-        remote = [each for each, host in hosts.items() if host not in own and not loopback_address(host)]
-        is_dialled = is_dialled or any(connection.laddr.port in listening for connection in remote)
-        dialled.append({connection.raddr for connection in remote})
-    has_a_master_elsewhere = bool(set.intersection(*dialled))
+    links = [_links_to_other_nodes(rank.pid, own) for rank, _ in job.ranks]
+    # All ranks connect to one address and port only for the store.
+    has_a_master_elsewhere = bool(set.intersection(*(addresses for addresses, _ in links)))
     nprocs = job.starter.numbers.get("nprocs") if job.starter else None
     is_larger = nprocs is not None and (job.world_size or 0) > nprocs
-    return replace(
-        job, has_other_nodes=is_dialled or has_a_master_elsewhere or is_larger, is_first_node=not has_a_master_elsewhere
-    )
+    has_other_nodes = has_a_master_elsewhere or is_larger or any(has_accepted for _, has_accepted in links)
+    return replace(job, has_other_nodes=has_other_nodes, is_first_node=not has_a_master_elsewhere)
+
+
+def _links_to_other_nodes(pid: int, own: set[str]) -> tuple[set[object], bool]:
+    """The other ends of a process's connections to other machines, and whether it accepted any of those."""
+    connections = connections_of(pid)
+    listening = {connection.laddr.port for connection in connections if not connection.raddr}
+    addresses, has_accepted = set(), False
+    for connection in connections:
+        host = connection.raddr.ip.replace("::ffff:", "") if connection.raddr else ""
+        if host and host not in own and not loopback_address(host):
+            addresses.add(connection.raddr)
+            has_accepted = has_accepted or connection.laddr.port in listening
+    return addresses, has_accepted
 
 
 def _ancestors(pid: int, parents: dict[int, int]) -> tuple[int, ...]:

@@ -7,7 +7,9 @@ from typing import Collection, Iterator
 
 import psutil
 
-from ddpdoctor.ranks.find.jobs import JOB_VARIABLES, Candidate, RunningJob, slot_in
+from ddpdoctor.launchers.job_ids import local_job_id
+from ddpdoctor.launchers.rank_variables import slot_in
+from ddpdoctor.ranks.find.jobs import Candidate, RunningJob
 
 
 def early_ranks(job: RunningJob, known_pids: Collection[int]) -> Iterator[Candidate]:
@@ -23,7 +25,7 @@ def early_ranks(job: RunningJob, known_pids: Collection[int]) -> Iterator[Candid
         with contextlib.suppress(psutil.Error):
             variables = child.environ()
             slot = slot_in(variables)
-            is_of_this_job = all(variables.get(name) == first.variables.get(name) for name in JOB_VARIABLES)
+            is_of_this_job = local_job_id(variables) == local_job_id(first.variables)
             if is_of_this_job and slot and slot.rank in missing and child.pid not in known_pids:
                 ancestors = (job.starter.pid, *job.starter.ancestors)
                 yield Candidate(child.pid, ancestors, tuple(child.cmdline()), variables, folder=first.folder)

@@ -5,21 +5,18 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Hashable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Hashable, Iterable, Mapping, Sequence
 
 from ddpdoctor.launchers.command import PYTHON, program_name, pythons_own_arguments
-from ddpdoctor.launchers.environment import HYDRA, OPEN_MPI, is_lightnings_child, is_srun_task, slurm_task_counts
-from ddpdoctor.model.init_method import whole_number
+from ddpdoctor.launchers.job_ids import local_job_id
+from ddpdoctor.launchers.rank_variables import is_lightnings_child, slot_in
+from ddpdoctor.model.job import Slot
 from ddpdoctor.model.ranks import RankProcess
-from ddpdoctor.util.sockets import loopback_address
 
-MEETS_OTHER_NODES = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|accelerate(?:-launch|\.commands\.\w+)?")
-LAUNCHERS = re.compile(rf"{MEETS_OTHER_NODES.pattern}|deepspeed(?:\.launcher\.\w+)?|ds|ddpdoctor|conda")
-JOB_VARIABLES = (
-    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
-    *("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"),
-)
+HAS_A_RENDEZVOUS = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|accelerate(?:-launch|\.commands\.\w+)?")
+LAUNCHERS = re.compile(rf"{HAS_A_RENDEZVOUS.pattern}|deepspeed(?:\.launcher\.\w+)?|ds|ddpdoctor|conda")
 HELPERS = re.compile(r"resource_tracker|semaphore_tracker|compile_worker")
 
 
@@ -49,7 +46,12 @@ class Candidate:
     def parent(self) -> int:
         return self.ancestors[0] if self.ancestors else 0
 
-    @property
+    @cached_property
+    def given_slot(self) -> Slot | None:
+        """The slot in its variables, which a rank's wrapper and its children have too."""
+        return slot_in(self.variables)
+
+    @cached_property
     def program(self) -> str:
         """The script or the module that it runs."""
         if not self.words or not PYTHON.fullmatch(program_name(self.words[0])):
@@ -58,19 +60,9 @@ class Candidate:
         return module or ("" if "c" in options else os.path.basename("".join(self.words[start : start + 1])))
 
 
-class Slot(NamedTuple):
-    """A rank's place in its job, as far as it is known."""
-
-    rank: int | None = None
-    world_size: int | None = None
-    local_rank: int | None = None
-    local_size: int | None = None
-    node: int | None = None
-
-
 @dataclass(frozen=True)
 class RunningJob:
-    """The ranks of one job on this node. Until a launcher has started any, it stands in for them."""
+    """The ranks of one job on this node. Until a launcher has started any, it takes their place."""
 
     ranks: tuple[tuple[Candidate, Slot], ...]
     starter: Candidate | None = None
@@ -98,7 +90,7 @@ class RunningJob:
     def names(self) -> list[str]:
         """Its launcher and its script, for a headline."""
         starter, script = self.starter.program if self.starter else "", self.ranks[0][0].program
-        starter, script = (each.replace("torch.distributed.run", "torchrun") for each in (starter, script))
+        starter, script = (name.replace("torch.distributed.run", "torchrun") for name in (starter, script))
         return [
             f"{starter or script or 'process'} {self.pid}",
             *([script] if starter not in ("", script) and script else []),
@@ -107,11 +99,11 @@ class RunningJob:
     def processes(self) -> list[RankProcess]:
         """Who each rank is. On the first node, a local rank is the global one."""
         found = []
-        for each, slot in self.ranks:
+        for process, slot in self.ranks:
             rank = slot.local_rank if slot.rank is None and self.is_first_node else slot.rank
-            label = f"{each.program if self.is_only_a_launcher else 'process'} {each.pid}"
+            label = f"{process.program if self.is_only_a_launcher else 'process'} {process.pid}"
             label = label if slot.local_rank is None else f"local rank {slot.local_rank}"
-            found.append(RankProcess(rank, each.pid, slot.node, "" if rank is not None else label))
+            found.append(RankProcess(rank, process.pid, slot.node, "" if rank is not None else label))
         return found
 
     def missing(self) -> list[RankProcess]:
@@ -120,150 +112,158 @@ class RunningJob:
         local_size = self.starter.numbers.get("nprocs", slot.local_size) if self.starter else slot.local_size
         if who.rank is None or slot.local_rank is None or local_size is None:
             return []
-        present = {each.rank for each in self.processes()}
+        present = {process.rank for process in self.processes()}
         expected = range(who.rank - slot.local_rank, who.rank - slot.local_rank + local_size)
         are_consecutive, present = present <= set(expected), present | self.not_yet_python
         return [RankProcess(rank, node=slot.node) for rank in expected if are_consecutive and rank not in present]
 
 
+Processes = Mapping[int, Candidate]
+Slots = Mapping[int, Slot]
+"""Both by PID."""
+
+
 def jobs_among(candidates: Iterable[Candidate]) -> list[RunningJob]:
     """The jobs that these processes make up."""
-    by_pid = {each.pid: each for each in candidates if not HELPERS.search(" ".join(each.words))}
-    slots = _slots(by_pid)
+    processes = {process.pid: process for process in candidates if not HELPERS.search(" ".join(process.words))}
+    slots = _slots(processes)
     groups: dict[Hashable, list[Candidate]] = {}
     for pid in slots:
-        groups.setdefault(_job_key(by_pid[pid], by_pid, slots), []).append(by_pid[pid])
-    jobs = []
-    for ranks in (part for group in groups.values() for part in _without_doubles(group, slots)):
-        if any(each.has_torch for each in ranks):
-            jobs.append(_job(ranks, by_pid, slots))
-    starters = {pid for each in by_pid.values() if each.has_torch for pid in each.ancestors}
-    alone = [each for each in by_pid.values() if MEETS_OTHER_NODES.fullmatch(each.program) and each.pid not in starters]
-    return jobs + [
-        RunningJob(((each, Slot()),), each, True) for each in alone if each.has_torch and each.pid not in slots
-    ]
+        groups.setdefault(_job_key(processes[pid], processes, slots), []).append(processes[pid])
+    parts = (ranks for group in groups.values() for ranks in _without_doubles(group, slots))
+    jobs = [_job(ranks, processes, slots) for ranks in parts if any(rank.has_torch for rank in ranks)]
+    return jobs + _launchers_without_ranks(processes, slots)
 
 
-def slot_in(variables: Mapping[str, str]) -> Slot | None:
-    """The place that a launcher gave a process. The innermost launcher counts."""
-
-    def number(*names: str) -> int | None:
-        return next((found for name in names if (found := whole_number(variables.get(name))) is not None), None)
-
-    size, local_rank = number("WORLD_SIZE"), number("LOCAL_RANK")
-    if number("RANK") is not None and size:
-        node = number("GROUP_RANK", "CROSS_RANK", "NODE_RANK")
-        return Slot(number("RANK"), size, local_rank, number("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), node)
-    if is_lightnings_child(variables):
-        is_one_node = loopback_address(variables.get("MASTER_ADDR", ""))
-        return Slot(None, size, local_rank, size if is_one_node else None, number("NODE_RANK"))
-    for names in (OPEN_MPI, HYDRA):
-        if None not in map(number, names):
-            return Slot(*map(number, names))
-    if is_srun_task(variables):
-        node = number("SLURM_NODEID")
-        local_size = slurm_task_counts(variables.get("SLURM_STEP_TASKS_PER_NODE", "")).get(node or 0)
-        return Slot(number("SLURM_PROCID"), number("SLURM_STEP_NUM_TASKS"), number("SLURM_LOCALID"), local_size, node)
-    return None
+def _launchers_without_ranks(processes: Processes, slots: Slots) -> list[RunningJob]:
+    """A job for each launcher that has started nothing yet, and so may be waiting in its own rendezvous."""
+    with_torch = [process for process in processes.values() if process.has_torch]
+    busy = set(slots).union(*(process.ancestors for process in with_torch))
+    idle = (process for process in with_torch if process.pid not in busy)
+    return [RunningJob(((alone, Slot()),), alone, True) for alone in idle if HAS_A_RENDEZVOUS.fullmatch(alone.program)]
 
 
-def _slots(by_pid: Mapping[int, Candidate]) -> dict[int, Slot]:
-    """The slot of each process that is a rank."""
-    groups_below = Counter(each.parent for each in by_pid.values() if each.has_group)
-    possible = {pid: _slot_if_a_rank(each, by_pid, groups_below[each.parent]) for pid, each in by_pid.items()}
-    slots = {pid: slot for pid, slot in possible.items() if slot is not None}
-    certain = {pid for pid in slots if by_pid[pid].has_group}
-    for each in [by_pid[pid] for pid in slots if is_lightnings_child(by_pid[pid].variables)]:
-        parent = by_pid.get(each.parent)  # Lightning's first rank starts the others.
-        if parent and parent.program == each.program and slot_in(parent.variables) != slot_in(each.variables):
-            slots[parent.pid] = _with_own_numbers(parent, slots[each.pid]._replace(rank=None, local_rank=0))
-            certain.add(parent.pid)
-    for pid in {above for rank in slots for above in _starters_of(by_pid[rank], by_pid, slots)} - certain:
-        del slots[pid]
-    # Workers and helpers inherit their rank's variables.
-    for pid in [pid for pid in slots if slots[pid] in map(slots.get, by_pid[pid].ancestors) and pid not in certain]:
-        del slots[pid]
-    # One that a script started, and that is stuck before it makes its group, is known by its siblings.
-    families = {(by_pid[pid].parent, by_pid[pid].program) for pid in slots if by_pid[pid].parent not in slots}
-    for each in by_pid.values():
-        if (each.parent, each.program) in families and each.parent in by_pid and each.has_torch and not each.is_worker:
-            slots.setdefault(each.pid, _with_own_numbers(each, Slot()))
+def _slots(processes: Processes) -> dict[int, Slot]:
+    """The slot of each process that is a rank. A rank's variables don't show that, since they are inherited."""
+    slots = _possible_slots(processes)
+    lightnings = _lightnings_first_ranks(processes, slots)
+    slots.update(lightnings)
+    certain = {pid for pid in slots if processes[pid].has_group or pid in lightnings}
+    for find_others in (_wrappers, _children_of_ranks):
+        for pid in find_others(processes, slots) - certain:
+            del slots[pid]
+    return {**slots, **_siblings(processes, slots)}
+
+
+def _possible_slots(processes: Processes) -> dict[int, Slot]:
+    groups_below = Counter(process.parent for process in processes.values() if process.has_group)
+    slots = {}
+    for pid, process in processes.items():
+        slot = _slot_if_a_rank(process, processes.get(process.parent), groups_below[process.parent])
+        if slot:
+            slots[pid] = _with_own_numbers(process, slot)
     return slots
 
 
-def _starters_of(each: Candidate, by_pid: Mapping[int, Candidate], slots: Mapping[int, Slot]) -> Iterator[int]:
-    """The processes above a rank that have a rank's variables, and are only its launcher or its wrapper."""
-    for pid in filter(slots.__contains__, each.ancestors):
-        if slots[pid] != slots[each.pid] or each.has_group or (each.has_torch and not by_pid[pid].has_torch):
-            yield pid
-
-
-def _slot_if_a_rank(each: Candidate, by_pid: Mapping[int, Candidate], groups_beside: int) -> Slot | None:
+def _slot_if_a_rank(process: Candidate, parent: Candidate | None, groups_beside: int) -> Slot | None:
     """The slot that a process would have as a rank. `groups_beside` of its parent's children have a process group."""
-    if each.is_worker or (LAUNCHERS.fullmatch(each.program) and not each.has_group):
+    if process.is_worker or (LAUNCHERS.fullmatch(process.program) and not process.has_group):
         return None
-    if "index" in each.numbers:
-        is_forked_by_a_rank = each.parent in by_pid and "index" in by_pid[each.parent].numbers
-        if is_forked_by_a_rank and not each.has_group:  # It has inherited that rank's stack, and so its index.
-            return None
-        return _with_own_numbers(each, Slot(local_rank=each.numbers["index"]))
-    slot = slot_in(each.variables)
-    if each.parent in by_pid and groups_beside > 1 and slot_in(by_pid[each.parent].variables) == slot:
-        slot = None  # It is the parent's, which started several ranks itself.
-    return _with_own_numbers(each, slot or Slot()) if slot or each.has_group else None
+    if "index" in process.numbers:
+        # A rank's fork has inherited that rank's stack, and so its index.
+        is_a_ranks_fork = parent and "index" in parent.numbers and not process.has_group
+        return None if is_a_ranks_fork else Slot(local_rank=process.numbers["index"])
+    is_the_parents = parent and groups_beside > 1 and parent.given_slot == process.given_slot
+    if process.given_slot and not is_the_parents:
+        return process.given_slot
+    return Slot() if process.has_group else None
 
 
-def _with_own_numbers(each: Candidate, slot: Slot) -> Slot:
+def _lightnings_first_ranks(processes: Processes, slots: Slots) -> dict[int, Slot]:
+    """Lightning's first rank of a node has no variables of its own, and starts the others with the same script."""
+    found = {}
+    for pid, slot in slots.items():
+        child, parent = processes[pid], processes.get(processes[pid].parent)
+        is_run_again = parent and parent.program == child.program and parent.given_slot != child.given_slot
+        if parent and is_run_again and is_lightnings_child(child.variables):
+            found[parent.pid] = _with_own_numbers(parent, replace(slot, rank=None, local_rank=0))
+    return found
+
+
+def _wrappers(processes: Processes, slots: Slots) -> set[int]:
+    """The processes above a rank that have a rank's variables, and are only its launcher or its wrapper."""
+    found = set()
+    for pid, slot in slots.items():
+        rank = processes[pid]
+        for above in slots.keys() & rank.ancestors:
+            if slots[above] != slot or rank.has_group or (rank.has_torch and not processes[above].has_torch):
+                found.add(above)
+    return found
+
+
+def _children_of_ranks(processes: Processes, slots: Slots) -> set[int]:
+    """The workers and helpers that have inherited their rank's variables."""
+    return {pid for pid, slot in slots.items() if slot in map(slots.get, processes[pid].ancestors)}
+
+
+def _siblings(processes: Processes, slots: Slots) -> dict[int, Slot]:
+    """A rank that a script started, and that is blocked before it makes its group, runs what its siblings run."""
+    families = {(processes[pid].parent, processes[pid].program) for pid in slots if processes[pid].parent not in slots}
+    found = {}
+    for pid, process in processes.items():
+        is_a_sibling = (process.parent, process.program) in families and process.parent in processes
+        if is_a_sibling and pid not in slots and process.has_torch and not process.is_worker:
+            found[pid] = _with_own_numbers(process, Slot())
+    return found
+
+
+def _with_own_numbers(process: Candidate, slot: Slot) -> Slot:
     """Complete a slot from the process's own numbers and arguments. What torch was given overrules the rest."""
-    flag = re.search(r"(?:^| )--rank[ =](\d+)", " ".join(each.words))
-    rank = each.numbers.get("rank", int(flag[1]) if flag and slot.local_rank is None else None)
-    if rank == slot.local_rank and not each.numbers_were_given_to_torch:
-        rank = None  # Much code calls its local rank "rank".
-    if slot.rank is not None and not each.numbers_were_given_to_torch:
+    if slot.rank is not None and not process.numbers_were_given_to_torch:
         return slot
-    return slot._replace(
-        rank=slot.rank if rank is None else rank, world_size=each.numbers.get("world_size", slot.world_size)
-    )
+    flag = re.search(r"(?:^| )--rank[ =](\d+)", " ".join(process.words))
+    rank = process.numbers.get("rank", int(flag[1]) if flag and slot.local_rank is None else None)
+    if rank == slot.local_rank and not process.numbers_were_given_to_torch:
+        rank = None  # Much code calls its local rank "rank".
+    world_size = process.numbers.get("world_size", slot.world_size)
+    return replace(slot, rank=slot.rank if rank is None else rank, world_size=world_size)
 
 
-def _job_key(each: Candidate, by_pid: Mapping[int, Candidate], slots: Mapping[int, Slot]) -> Hashable:
+def _job_key(rank: Candidate, processes: Processes, slots: Slots) -> Hashable:
     """What the ranks of one job have in common: the process that started them, or else their variables."""
-    if any(by_pid[pid].parent == each.pid for pid in slots):
-        return each.pid
-    has_its_own_variables = slot_in(each.variables) is not None and "index" not in each.numbers
-    if each.parent in slots or (each.parent in by_pid and not has_its_own_variables):
-        return each.parent
-    ids = tuple(each.variables.get(name) for name in JOB_VARIABLES) if has_its_own_variables else ()
-    return each.user, each.network, ids or each.program, "" if any(ids) else each.folder
+    if any(processes[pid].parent == rank.pid for pid in slots):
+        return rank.pid
+    has_its_own_variables = rank.given_slot is not None and "index" not in rank.numbers
+    if rank.parent in slots or (rank.parent in processes and not has_its_own_variables):
+        return rank.parent
+    ids = local_job_id(rank.variables) if has_its_own_variables else ()
+    return rank.user, rank.network, ids or rank.program, "" if any(ids) else rank.folder
 
 
-def _without_doubles(ranks: list[Candidate], slots: Mapping[int, Slot]) -> list[list[Candidate]]:
+def _without_doubles(ranks: list[Candidate], slots: Slots) -> list[list[Candidate]]:
     """Split what looked like one job by its launchers, if it has a rank twice."""
-    numbers = Counter(slots[each.pid].rank for each in ranks if slots[each.pid].rank is not None)
+    numbers = Counter(slots[rank.pid].rank for rank in ranks if slots[rank.pid].rank is not None)
     by_parent: dict[int, list[Candidate]] = {}
-    for each in ranks:
-        by_parent.setdefault(each.parent, []).append(each)
+    for rank in ranks:
+        by_parent.setdefault(rank.parent, []).append(rank)
     return list(by_parent.values()) if max(numbers.values(), default=1) > 1 else [ranks]
 
 
-def _job(ranks: Sequence[Candidate], by_pid: Mapping[int, Candidate], slots: Mapping[int, Slot]) -> RunningJob:
-    shared = [pid for pid in ranks[0].ancestors if all(pid in each.ancestors for each in ranks) and pid in by_pid]
-    starter = next((by_pid[pid] for pid in shared if not by_pid[pid].program.startswith("ddpdoctor")), None)
-    placed = [(each, slots[each.pid]) for each in ranks]
-    if any(is_lightnings_child(each.variables) for each in ranks):
-        placed = _with_lightnings_ranks(placed)
-    return RunningJob(
-        tuple(sorted(placed, key=lambda each: (each[1].rank or each[1].local_rank or 0, each[0].pid))), starter
-    )
+def _job(ranks: Sequence[Candidate], processes: Processes, slots: Slots) -> RunningJob:
+    shared = set(processes).intersection(*(rank.ancestors for rank in ranks))
+    above = (processes[pid] for pid in ranks[0].ancestors if pid in shared)
+    starter = next((process for process in above if not process.program.startswith("ddpdoctor")), None)
+    own_slots = [slots[rank.pid] for rank in ranks]
+    if any(is_lightnings_child(rank.variables) for rank in ranks):
+        own_slots = _numbered_as_lightning_does(own_slots)
+    placed = sorted(zip(ranks, own_slots), key=lambda pair: (pair[1].rank or pair[1].local_rank or 0, pair[0].pid))
+    return RunningJob(tuple(placed), starter)
 
 
-def _with_lightnings_ranks(placed: list[tuple[Candidate, Slot]]) -> list[tuple[Candidate, Slot]]:
-    """Number the ranks as Lightning does, from the node's rank and the number of its devices."""
-    devices = max(slot.local_size or 1 + (slot.local_rank or 0) for _, slot in placed)
+def _numbered_as_lightning_does(slots: Sequence[Slot]) -> list[Slot]:
+    """A rank follows from the node's rank and the number of its devices."""
+    devices = max(slot.local_size or 1 + (slot.local_rank or 0) for slot in slots)
     return [
-        (
-            each,
-            slot if slot.rank is not None else slot._replace(rank=(slot.node or 0) * devices + (slot.local_rank or 0)),
-        )
-        for each, slot in placed
+        replace(slot, rank=(slot.node or 0) * devices + (slot.local_rank or 0)) if slot.rank is None else slot
+        for slot in slots
     ]
