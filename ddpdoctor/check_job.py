@@ -88,7 +88,7 @@ def _with_any_other_machines(job: Job, leader: LocalLeader, seconds: float) -> J
     place = job.place
     if not (place and place.local_size_is_assumed and job.master_addr and job.master_port):
         return job
-    if not leader.other_machines_dial(place.world_size, job.master_port, seconds):
+    if not leader.other_machines_connect(place.world_size, job.master_port, seconds):
         return job
     return replace(job, place=replace(place, local_size=None), nnodes=2, nproc_per_node=len(leader.seats()))
 

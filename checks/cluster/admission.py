@@ -100,16 +100,16 @@ def this_node_was_let_in(facts: Facts) -> Iterator[Finding]:
 
 def describe_turned_away(roll: RollCall) -> Iterator[str]:
     """A line for each reason for which node 0 turned connections away."""
-    for reason, detail in dict.fromkeys((each.reason, each.detail) for each in roll.turned_away):
-        alike = [each for each in roll.turned_away if (each.reason, each.detail) == (reason, detail)]
-        addresses = list(dict.fromkeys(each.address for each in alike if each.address))[:MAX_ADDRESSES_QUOTED]
+    for reason, detail in dict.fromkeys((refusal.reason, refusal.detail) for refusal in roll.turned_away):
+        alike = [refusal for refusal in roll.turned_away if (refusal.reason, refusal.detail) == (reason, detail)]
+        addresses = list(dict.fromkeys(refusal.address for refusal in alike if refusal.address))[:MAX_ADDRESSES_QUOTED]
         line = f"Node 0 turned away {count(len(alike), 'connection')} {AS_NODE_0_SAW_IT[reason].format(detail)}"
         yield f"{line} ({', '.join(addresses)})." if addresses else f"{line}."
 
 
 def fixes_for_turned_away(roll: RollCall, case: Case) -> Iterator[Remedy]:
     """The remedies that apply if those whom node 0 turned away are the nodes that it misses."""
-    reasons = {each.reason: each.detail for each in roll.turned_away}
+    reasons = {refusal.reason: refusal.detail for refusal in roll.turned_away}
     if reasons.keys() & TOKEN_FAULTS.keys():
         yield next(_fix_token_mismatch(case))
     if "another-protocol" in reasons:

@@ -41,7 +41,7 @@ class Drift(Section, id="drift", title="Alike", order=55):
 
     def summary(self) -> str:
         if self.differences:
-            return f"the nodes differ in {', '.join(each.what for each in self.differences)}"
+            return f"the nodes differ in {', '.join(difference.what for difference in self.differences)}"
         return f"{count(self.nodes, 'node')} with the same software and settings"
 
 
@@ -77,17 +77,11 @@ def nodes_are_alike(facts: Facts) -> Iterator[Finding]:
     """Each node has the versions and settings that most have."""
     differences = facts[Drift].differences
     if differences:
-        nodes = [node for each in differences for node in each.odd_nodes]
+        nodes = [node for difference in differences for node in difference.odd_nodes]
         # One topic for them all, so that a fault which explains one difference doesn't hide the others.
-        what = ", ".join(each.what for each in differences)
+        what = ", ".join(difference.what for difference in differences)
         odd_in = ", ".join(difference.what for difference in differences if difference.odd_nodes)
         summary = f"{numbered('Node', nodes)}: unlike the rest in {odd_in}." if nodes else f"They differ in {what}."
-        yield (
-            NODE_DRIFT.finding(
-                "error" if any(each.what in MUST_MATCH for each in differences) else "warning",
-                summary,
-                *(each.describe() for each in differences),
-            )
-            .on(nodes)
-            .about(what)
-        )
+        is_fatal = any(difference.what in MUST_MATCH for difference in differences)
+        make = NODE_DRIFT.error if is_fatal else NODE_DRIFT.warning
+        yield make(summary, *map(Difference.describe, differences)).on(nodes).about(what)

@@ -1,4 +1,4 @@
-"""Whether the nodes can reach each other, both ways, where Gloo and NCCL would dial."""
+"""Whether the nodes can reach each other, both ways, where Gloo and NCCL would connect."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ MAX_LINKS_QUOTED = 4
 
 @dataclass(frozen=True)
 class Links(Section, id="links", title="Links", order=56):
-    """The results of the nodes dialling each other."""
+    """The results of the nodes connecting to each other."""
 
     dials: int
     failures: tuple[Dial, ...]
@@ -48,7 +48,7 @@ class Links(Section, id="links", title="Links", order=56):
     peers: Mapping[int, Sequence[int]] = field(metadata=UNSAVED)
 
     def failures_at(self, which: str) -> list[Dial]:
-        """Return the failed dials to their target's gloo_address, nccl_address or route_address."""
+        """Return the failed connections to their target's gloo_address, nccl_address or route_address."""
         return [dial for dial in self.failures if dial.address == getattr(self.addresses[dial.target], which)]
 
     def summary(self) -> str:
@@ -57,7 +57,7 @@ class Links(Section, id="links", title="Links", order=56):
         failed = [dial for dial in self.failures if dial in advertised or dial.result == "large-lost"]
         if failed:
             return f"{len(failed)} of {count(self.dials, 'connection')} failed"
-        return f"dialled {'a sample of pairs' if self.sampled else 'every pair'} both ways"
+        return f"connected {'a sample of pairs' if self.sampled else 'every pair'} both ways"
 
     def tables(self) -> Iterable[Table]:
         if not self.failures or self.sampled:
@@ -76,9 +76,9 @@ class Links(Section, id="links", title="Links", order=56):
 
 
 def peers_of(nodes: Sequence[int]) -> dict[int, list[int]]:
-    """Return whom each node dials: all others, or in a large job a sample.
+    """Return whom each node connects to: all others, or in a large job a sample.
 
-    The sample is of near and far neighbours on a ring, each of which dials back.
+    The sample is of near and far neighbours on a ring, each of which connects back.
     """
     steps = set(range(1, len(nodes)))
     if len(nodes) > EVERY_PAIR_UP_TO:
@@ -87,9 +87,13 @@ def peers_of(nodes: Sequence[int]) -> dict[int, list[int]]:
     return {node: sorted({nodes[(index + step) % len(nodes)] for step in steps}) for index, node in enumerate(nodes)}
 
 
+def _addresses_of(node: Addresses) -> Iterable[str]:
+    return dict.fromkeys(filter(None, (node.gloo_address, node.nccl_address, node.route_address)))
+
+
 @probe(Links, scope="cluster")
 def probe_links(context: Context) -> Links:
-    """Have each node dial its peers at every address that they might be reached at."""
+    """Have each node connect to its peers at every address that they might be reached at."""
     sections = {node.rank: node.section(Addresses) for node in context.cluster.nodes}
     addresses = {rank: section for rank, section in sections.items() if section}
     peers = peers_of(sorted(addresses))
@@ -97,8 +101,7 @@ def probe_links(context: Context) -> Links:
         Dial(source, target, address)
         for source, targets in peers.items()
         for target in targets
-        for each in [addresses[target]]
-        for address in dict.fromkeys(filter(None, (each.gloo_address, each.nccl_address, each.route_address)))
+        for address in _addresses_of(addresses[target])
     ]
     dials = context.dial(wanted)
     failures = tuple(dial for dial in dials if dial.result != "ok")
@@ -168,7 +171,7 @@ GLOO_LOOPBACK_ADDRESS = Problem(
 )
 WRONG_SOCKET_INTERFACE = Problem(
     code="wrong-socket-interface",
-    title="The ranks dial an address that other nodes can't reach",
+    title="The ranks connect to an address that other nodes can't reach",
     why="NCCL and Gloo choose an interface without looking at routes, so a container bridge or a VPN can win.",
     signatures=[
         "No interface found in the same subnet as remote address",
@@ -205,9 +208,9 @@ MTU_MISMATCH = Problem(
 
 
 def _quoted(dials: Sequence[Dial]) -> list[str]:
-    """Word the first few failed dials as evidence."""
+    """Word the first few failed connections as evidence."""
     lines = [
-        f"From node {dial.source}, dialling node {dial.target} at {dial.address} {dial_failure(dial.result)}."
+        f"From node {dial.source}, connecting to node {dial.target} at {dial.address} {dial_failure(dial.result)}."
         for dial in dials[:MAX_LINKS_QUOTED]
     ]
     if len(dials) > len(lines):
@@ -227,7 +230,16 @@ def to_blame(dials: Sequence[Dial], links: Links) -> list[int]:
 
 
 def _route_interfaces(links: Links) -> dict[int, str]:
-    return {node: each.route_interface for node, each in links.addresses.items() if each.route_interface}
+    return {rank: node.route_interface for rank, node in links.addresses.items() if node.route_interface}
+
+
+def _problem_of(dial: Dial, library: str, blocked: set[tuple[int, int]]) -> Problem | None:
+    """What a failed connection to a library's address shows. `blocked` are the pairs with no link at any address."""
+    if dial.result == "large-lost":
+        return None
+    if is_loopback(dial.address):
+        return GLOO_LOOPBACK_ADDRESS if library == "gloo" else WRONG_SOCKET_INTERFACE
+    return None if (dial.source, dial.target) in blocked else WRONG_SOCKET_INTERFACE
 
 
 @check("links.addresses", scope="cluster", predicts="process-group")
@@ -237,28 +249,18 @@ def advertised_addresses_work(facts: Facts) -> Iterator[Finding]:
     blocked = {(dial.source, dial.target) for dial in links.failures_at("route_address")}
     in_use = backends_in(links.addresses[0].backend) if 0 in links.addresses else []
     for library, name, variable in (("gloo", "Gloo", GLOO_VARIABLE), ("nccl", "NCCL", NCCL_VARIABLE)):
-        failed = [dial for dial in links.failures_at(f"{library}_address") if dial.result != "large-lost"]
-        looped = [dial for dial in failed if library == "gloo" and is_loopback(dial.address)]
-        astray = [
-            dial for dial in failed if (dial.source, dial.target) not in blocked and not is_loopback(dial.address)
-        ]
-        astray += [dial for dial in failed if library == "nccl" and is_loopback(dial.address)]
-        for problem, dials in ((GLOO_LOOPBACK_ADDRESS, looped), (WRONG_SOCKET_INTERFACE, astray)):
-            if dials:
-                node, address = dials[0].target, dials[0].address
-                reason = links.addresses[node].reason(library)
-                only_if = "" if library in in_use else " That matters if the job makes a Gloo group too, as many do."
-                yield (
-                    problem.finding(
-                        "error" if library in in_use else "warning",
-                        f"On node {node}, {name} would use {address}, which is {reason}.{only_if}",
-                        *_quoted(dials),
-                        variable=variable,
-                        interfaces=_route_interfaces(links),
-                    )
-                    .on(dial.target for dial in dials)
-                    .about(variable)
-                )
+        failed = links.failures_at(f"{library}_address")
+        for problem in (GLOO_LOOPBACK_ADDRESS, WRONG_SOCKET_INTERFACE):
+            dials = [dial for dial in failed if _problem_of(dial, library, blocked) is problem]
+            if not dials:
+                continue
+            node, address = dials[0].target, dials[0].address
+            summary = f"On node {node}, {name} would use {address}, which is {links.addresses[node].reason(library)}."
+            if library not in in_use:
+                summary += " That matters if the job makes a Gloo group too, as many do."
+            make = problem.error if library in in_use else problem.warning
+            finding = make(summary, *_quoted(dials), variable=variable, interfaces=_route_interfaces(links))
+            yield finding.on(dial.target for dial in dials).about(variable)
 
 
 @check("links.ports", scope="cluster", predicts="process-group")
@@ -283,7 +285,7 @@ def large_messages_arrive(facts: Facts) -> Iterator[Finding]:
     lost = [dial for dial in links.failures if dial.result == "large-lost"]
     if lost:
         nodes = to_blame(lost, links)
-        mtus = ", ".join(map(str, sorted({each.mtu for each in links.addresses.values()})))
+        mtus = ", ".join(map(str, sorted({node.mtu for node in links.addresses.values()})))
         summary = f"Small messages get through and large ones don't. The nodes' own MTU is {mtus}."
         yield MTU_MISMATCH.error(summary, *_quoted(lost), interfaces=_route_interfaces(links)).on(nodes).about("MTU")
 

@@ -1,4 +1,4 @@
-"""Who came to the roll call, who didn't, who came twice, and who was turned away."""
+"""Who joined the roll call, who didn't, who joined twice, and who was turned away."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ AWAITED = {
     "welcome": "its answer to this node's handshake",
     "roll-call": "the end of its roll call",
     "examination": "its examination of itself",
-    "dials": "the results of its dialling the other nodes",
+    "dials": "the results of its connections to the other nodes",
     "port": "a free port for a trial",
     "trial": "its ranks of the all-reduce across nodes",
     "verdict": "its next question or the verdict",
@@ -52,7 +52,7 @@ def _fix_ranks_missing(case: Case) -> Iterator[Remedy]:
         yield Remedy(f"if it does, read what it printed {where}: it failed early, or can't reach the master port.")
     if roll and (roll.on_loopback or roll.cut_off == "refused"):
         yield Remedy(
-            "if the nodes are different machines, give node 0 too the master address that the others dial. "
+            "if the nodes are different machines, give node 0 too the master address that the others connect to. "
             "With a loopback address, its doctor listens on loopback only."
         )
     if case.job.started_by == "slurm" or not case.live:
@@ -60,20 +60,20 @@ def _fix_ranks_missing(case: Case) -> Iterator[Remedy]:
     if case.job.started_by:
         yield Remedy("call preflight() on every rank, not on rank 0 alone.")
     if case.job.started_by == "arguments" and case.job.master_addr is None:
-        yield Remedy("if the others are on other machines, set MASTER_ADDR, which is where the doctors meet.")
+        yield Remedy("if the others are on other machines, set MASTER_ADDR, which the doctors connect to.")
 
 
 RANKS_MISSING = Problem(
     code="ranks-missing",
-    title="Some of the job never arrived",
-    why="The ranks that did arrive wait for the rest in silence. A longer timeout doesn't start them.",
+    title="Some of the job never joined",
+    why="The ranks that did join wait for the rest in silence. A longer timeout doesn't start them.",
     signatures=[
         Signature(
             r"store based barrier on.{0,120}?world_size=(?P<world_size>\d{1,9}), worker_count=(?P<workers>\d{1,9})",
             "store based barrier on rank: 5, for key: store_based_barrier_key:1 (world_size=8, worker_count=4",
             when=lambda seen: int(seen["workers"]) < int(seen["world_size"]),
         ),
-        # Healthy jobs say this too, while their ranks arrive.
+        # Healthy jobs say this too, while their ranks join.
         Signature(
             r"Waiting in store based barrier.{0,160}?world_size=(?P<world_size>\d{1,9}), "
             r"(?:worker_count|num_workers_joined)=(?P<workers>\d{1,9})",
@@ -125,16 +125,16 @@ def _as_ranks(roll: RollCall, seats: Iterable[int]) -> Iterable[int]:
 
 
 @check("roll-call.arrivals", scope="roll-call")
-def everyone_arrived(facts: Facts) -> Iterator[Finding]:
-    """Every node and rank came before --join-timeout."""
+def everyone_joined(facts: Facts) -> Iterator[Finding]:
+    """Every node and rank joined before --join-timeout."""
     roll = facts[RollCall]
     if roll.missing:
         who = numbered(roll.seat_name, roll.missing)
         nodes = roll.nodes_of_missing
-        came = f"{roll.expected - len(roll.missing)} of {roll.expected} did"
-        # A rank that waited for the first of its node can't tell how many others came.
-        knows_who_came = any(0 in arrival.seats for arrival in roll.arrivals)
-        summary = f"After {roll.waited:.0f} s, {who} had not come" + (f"; {came}." if knows_who_came else ".")
+        joined = f"{roll.expected - len(roll.missing)} of {roll.expected} did"
+        # A rank that waited for the first of its node can't tell how many others joined.
+        knows_who_joined = any(0 in arrival.seats for arrival in roll.arrivals)
+        summary = f"After {roll.waited:.0f} s, {who} had not joined" + (f"; {joined}." if knows_who_joined else ".")
         finding = RANKS_MISSING.error(summary, *describe_turned_away(roll), nodes=nodes, roll=roll)
         yield finding.on(nodes).blaming(_as_ranks(roll, roll.missing))
 
@@ -142,18 +142,20 @@ def everyone_arrived(facts: Facts) -> Iterator[Finding]:
 def _describe_claimants(roll: RollCall, seats: list[int]) -> list[str]:
     """A line for each machine that claims one of these seats."""
     claims = Counter(
-        (each.hostname, each.address, each.seats) for each in roll.arrivals if set(each.seats) & set(seats)
+        (arrival.hostname, arrival.address, arrival.seats)
+        for arrival in roll.arrivals
+        if set(arrival.seats) & set(seats)
     )
     lines = []
     for (hostname, address, claimed), times in claims.items():
         source = f", from {address}," if address else ""
         how_often = f" {times} times" if times > 1 else ""
-        lines.append(f"Host name {hostname!r}{source} came as {numbered(roll.seat_name, claimed)}{how_often}.")
+        lines.append(f"Host name {hostname!r}{source} joined as {numbered(roll.seat_name, claimed)}{how_often}.")
     return lines
 
 
 @check("roll-call.doubles", scope="roll-call")
-def nobody_came_twice(facts: Facts) -> Iterator[Finding]:
+def nobody_joined_twice(facts: Facts) -> Iterator[Finding]:
     """No two nodes claim one rank."""
     roll = facts[RollCall]
     claims = Counter(seat for arrival in roll.arrivals for seat in arrival.seats)
@@ -161,7 +163,7 @@ def nobody_came_twice(facts: Facts) -> Iterator[Finding]:
     if doubled:
         claimants = [arrival for arrival in roll.arrivals if set(arrival.seats) & set(doubled)]
         finding = STALE_OR_DUPLICATE_RANKS.error(
-            f"More than one process came as {numbered(roll.seat_name, doubled)}.",
+            f"More than one process joined as {numbered(roll.seat_name, doubled)}.",
             *_describe_claimants(roll, doubled)[:MAX_NODES_QUOTED],
         )
         yield finding.on(arrival.node for arrival in claimants).blaming(_as_ranks(roll, doubled))
@@ -173,7 +175,7 @@ def all_expect_the_same_world(facts: Facts) -> Iterator[Finding]:
     roll = facts[RollCall]
     sizes = dict.fromkeys(arrival.expected for arrival in roll.arrivals)
     if len(sizes) > 1:
-        by_size = {size: [each.node for each in roll.arrivals if each.expected == size] for size in sizes}
+        by_size = {size: [arrival.node for arrival in roll.arrivals if arrival.expected == size] for size in sizes}
         views = [f"{numbered('node', nodes)}: {count(size, roll.seat_name)}" for size, nodes in by_size.items()]
         summary = f"The nodes disagree on the size of the job ({'; '.join(views[:MAX_NODES_QUOTED])})."
         odd = odd_ones_out({arrival: arrival.expected for arrival in roll.arrivals})
@@ -185,14 +187,14 @@ def all_expect_the_same_world(facts: Facts) -> Iterator[Finding]:
 def nobody_was_lost(facts: Facts) -> Iterator[Finding]:
     """Every node stayed to the end, and answered in time."""
     roll = facts[RollCall]
-    hung_up = set(roll.lost) - {each.node for each in roll.overdue}
-    sentences = [f"The doctor on {numbered('node', hung_up)} came, then stopped answering."] if hung_up else []
-    for awaited in dict.fromkeys(each.awaited for each in roll.overdue):
-        late = [each for each in roll.overdue if each.awaited == awaited]
-        who, seconds = numbered("Node", (each.node for each in late)), max(each.seconds for each in late)
+    hung_up = set(roll.lost) - {wait.node for wait in roll.overdue}
+    sentences = [f"The doctor on {numbered('node', hung_up)} joined, then stopped answering."] if hung_up else []
+    for awaited in dict.fromkeys(wait.awaited for wait in roll.overdue):
+        late = [wait for wait in roll.overdue if wait.awaited == awaited]
+        who, seconds = numbered("Node", (wait.node for wait in late)), max(wait.seconds for wait in late)
         sentences.append(f"{who}: given up after {seconds:.0f} s of waiting for {AWAITED[awaited]}.")
     if sentences:
-        was_working = any(each.was_working for each in roll.overdue)
+        was_working = any(wait.was_working for wait in roll.overdue)
         yield NODE_LOST.error(" ".join(sentences), was_working=was_working).on(roll.lost)
 
 
@@ -200,9 +202,9 @@ def nobody_was_lost(facts: Facts) -> Iterator[Finding]:
 def master_answered(facts: Facts) -> Iterator[Finding]:
     """This node could reach node 0."""
     roll, job = facts[RollCall], facts.job
-    dialling = f"For {roll.waited:.0f} s, dialling {job.master_addr}:{job.master_port}"
+    connecting = f"For {roll.waited:.0f} s, connecting to {job.master_addr}:{job.master_port}"
     if roll.cut_off == "refused":
-        summary = f"{dialling} was refused: node 0 is not listening there, or a firewall rejects the port."
+        summary = f"{connecting} was refused: node 0 is not listening there, or a firewall rejects the port."
         yield RANKS_MISSING.error(summary, nodes=[0], roll=roll).on([0])
     elif roll.cut_off == "roll-call-open":
         yield RANKS_MISSING.error(f"After {roll.waited:.0f} s, node 0 was still waiting for other nodes.", roll=roll)
@@ -210,9 +212,9 @@ def master_answered(facts: Facts) -> Iterator[Finding]:
         summary = f"For {roll.waited:.0f} s, rank 0 did not answer through the store."
         yield RANKS_MISSING.error(summary, nodes=[0]).on([0]).blaming([0])
     elif roll.cut_off == "silent":
-        yield PORT_IN_USE.error(f"{dialling} reached a program that is not the doctor.").on([0])
+        yield PORT_IN_USE.error(f"{connecting} reached a program that is not the doctor.").on([0])
     elif roll.cut_off == "port-taken":
         yield PORT_IN_USE.error(f"Node 0 could not listen on port {job.master_port}.").on([0])
     elif roll.cut_off and not roll.refusal:
-        summary = f"{dialling} {dial_failure(roll.cut_off)}."
+        summary = f"{connecting} {dial_failure(roll.cut_off)}."
         yield STORE_CONNECT_TIMEOUT.error(summary, port=str(job.master_port)).on([job.node_rank or 0])

@@ -1,4 +1,4 @@
-"""What the examining rank of a node does once it has started on its own node: meet the others, and reach a verdict."""
+"""What the examining rank of a node does once it has started on its own node: join the others, and reach a verdict."""
 
 from __future__ import annotations
 
@@ -60,10 +60,10 @@ class ClusterCheck:
         roll = replace(self._roll, seat_name="rank", arrivals=(here,), waited=round(self._waited(), 1), missing=missing)
         if gave_up:
             roll = replace(roll, waited=gave_up.seconds)
-        if gave_up and gave_up.had_come:
+        if gave_up and gave_up.had_joined:
             roll = replace(roll, missing=(), lost=(node,), overdue=(Overdue(node, "first-rank", gave_up.seconds),))
         if (self._place.local_size or 1) < self._place.world_size:
-            own = replace(own, untested=(*own.untested, "whether the job's other ranks come"))
+            own = replace(own, untested=(*own.untested, "whether the job's other ranks join"))
         report = self._frontend.finalize(self._alone(roll, label_nodes=False) if missing else own)
         if self._place.rank == 0:
             self._show(report, Role.LEADER)
@@ -72,7 +72,7 @@ class ClusterCheck:
         return report
 
     def _wait_for_local_ranks(self, first: int) -> tuple[int, ...]:
-        """Return the ranks of this node that have not come by --join-timeout."""
+        """Return the ranks of this node that have not joined by --join-timeout."""
         wanted = self._place.local_size or 1
         while len(seats := self._seats()) < wanted:
             missing = tuple(rank for rank in range(first, first + wanted) if rank not in seats)
@@ -149,7 +149,7 @@ class ClusterCheck:
         return with_small_segments(listen(self._port, self._loopback))
 
     def _follow(self, agent: NodeAgent, connections: ConnectionSet, host: str, port: int) -> Report:
-        """Dial node 0 and take part. Until its roll call is over, a connection that breaks is made again."""
+        """Connect to node 0 and take part. Until its roll call is over, a connection that breaks is made again."""
         while True:
             self._examination.progress(f"Waiting for node 0 at {self._job.master_addr}:{self._job.master_port}")
             with contextlib.closing(Connector(host, port)) as connector:
@@ -177,8 +177,8 @@ class ClusterCheck:
         with repeating(lambda: uplink.send(Working())):
             report = agent.report_from(verdict, uplink)
             if agent.node in verdict.advisers:
-                own = self._examination.finish().findings
-                self._frontend.show_advice([each.on([agent.node]) for each in own if each.severity != "info"])
+                own = [finding for finding in self._examination.finish().findings if finding.severity != "info"]
+                self._frontend.show_advice([finding.on([agent.node]) for finding in own])
             self._show(report, Role.FOLLOWER)
         with contextlib.suppress(Ended):  # The report is out, whatever becomes of node 0.
             agent.wait_for_the_others(uplink)

@@ -55,7 +55,7 @@ class GaveUp(NamedTuple):
     """How a rank's wait for the first rank of its node ended without a report."""
 
     seconds: float
-    had_come: bool
+    had_joined: bool
 
 
 class LocalLeader:
@@ -71,13 +71,13 @@ class LocalLeader:
         self._at_work.enter_context(repeating(self._touch))
 
     def seats(self) -> tuple[int, ...]:
-        """The ranks of this node that have come."""
+        """The ranks of this node that have joined."""
         return tuple(sorted({self._rank, *self._marked("here-")}))
 
-    def other_machines_dial(self, world_size: int, port: int, seconds: float) -> bool:
-        """Wait until all ranks are here or the time is over, and say whether something dialled the master port first.
+    def other_machines_connect(self, world_size: int, port: int, seconds: float) -> bool:
+        """Wait until all ranks are here or the time is over. Say whether something connected to the master port first.
 
-        It listens on every address, as torch's store is about to, and accepts nothing. A doctor dials again.
+        It listens on every address, as torch's store is about to, and accepts nothing. A doctor connects again.
         """
 
         def all_are_here() -> bool:
@@ -87,8 +87,8 @@ class LocalLeader:
             return False
         with contextlib.suppress(OSError), listen(port) as listener:
             rest = seconds - SECONDS_BEFORE_LISTENING
-            came = _wait_until(lambda: all_are_here() or bool(select.select([listener], [], [], 0)[0]), rest)
-            return came and not all_are_here()
+            has_ended = _wait_until(lambda: all_are_here() or bool(select.select([listener], [], [], 0)[0]), rest)
+            return has_ended and not all_are_here()
         return False
 
     def publish(self, report: Report) -> None:
@@ -115,7 +115,7 @@ def wait_for_report(folder: str, rank: int, deadlines: Deadlines) -> Report | Ga
     """Wait for the first rank's report, and then until every node has shown it."""
     started, path = time.monotonic(), os.path.join(folder, "report")
     if not _wait_until(lambda: _is_examining(folder), deadlines.join):
-        return GaveUp(round(time.monotonic() - started, 1), had_come=False)
+        return GaveUp(round(time.monotonic() - started, 1), had_joined=False)
     is_at_work = _watch(folder, max(deadlines.quiet, MIN_QUIET_SECONDS))
     try:
         open(os.path.join(folder, f"here-{rank}"), "w").close()
@@ -124,7 +124,7 @@ def wait_for_report(folder: str, rank: int, deadlines: Deadlines) -> Report | Ga
             report = from_json(Report, json.load(file))
         open(os.path.join(folder, f"read-{rank}"), "w").close()
     except OSError:
-        return GaveUp(round(time.monotonic() - started, 1), had_come=True)
+        return GaveUp(round(time.monotonic() - started, 1), had_joined=True)
     _wait_until(lambda: not os.path.exists(path) or not is_at_work(), READING_SECONDS + 2 * SHORT_ANSWER_SECONDS)
     return report
 
@@ -167,7 +167,7 @@ def _user_id() -> int:
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    """Wait for at most `seconds`, and say whether the condition came to hold."""
+    """Wait for at most `seconds`, and say whether the condition holds by then."""
     started = time.monotonic()
     while not condition():
         waited = time.monotonic() - started

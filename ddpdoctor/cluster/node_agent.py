@@ -12,7 +12,7 @@ from ddpdoctor.cluster.leader import RANKS_SENT
 from ddpdoctor.cluster.node_trials import NodeTrials
 from ddpdoctor.cluster.outgoing import Outgoing
 from ddpdoctor.cluster.transport.deadlines import SHORT_ANSWER_SECONDS, Deadlines, repeating
-from ddpdoctor.cluster.transport.echo import Echo, dial_all, name_of
+from ddpdoctor.cluster.transport.echo import Echo, connect_all, name_of
 from ddpdoctor.cluster.transport.handshake import digest, job_digests
 from ddpdoctor.cluster.transport.messages import (
     CallOff,
@@ -48,7 +48,7 @@ class NodeAgent:
         seats: Callable[[], tuple[int, ...]],
         on_loopback: bool,
     ) -> None:
-        """`seats` gives the ranks of this node that have come so far."""
+        """`seats` gives the ranks of this node that have joined so far."""
         self.node = examination.job.node_rank or 0
         self.was_asked = False
         """Node 0 has ended its roll call with this node in it."""
@@ -137,7 +137,7 @@ class NodeAgent:
 
     def _answer(self, uplink: Uplink, question: object) -> object:
         if isinstance(question, Dials):
-            return Dials(dial_all(question.dials, uplink.call_id))
+            return Dials(connect_all(question.dials, uplink.call_id))
         if isinstance(question, FindPort):
             return FindPort(free_port())
         if isinstance(question, Try):

@@ -75,7 +75,8 @@ class NodeTrials:
         if plan is None or not may_be_asked(asked.change, rules) or not asked.trial_id.replace("-", "").isalnum():
             return None
         plan = replace(
-            plan + asked.change, stage_timeouts={stage: max(1, each) for stage, each in asked.stage_timeouts.items()}
+            plan + asked.change,
+            stage_timeouts={stage: max(1, seconds) for stage, seconds in asked.stage_timeouts.items()},
         )
         job = self._examination.job
         is_a_single_rank = job.started_by and job.launcher == NO_LAUNCHER  # A launcher numbers its own ranks from 0.

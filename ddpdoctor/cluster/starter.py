@@ -67,7 +67,7 @@ class ClusterStarter:
             nonlocal seen
             newest = list(answers.items())[seen:] if len(answers) > seen else []
             seen = len(answers)
-            # A hang is left to each node's own deadline, so that all tell where they stood.
+            # A hang is left to each node's own deadline, so that all tell where they were blocked.
             failed = {
                 questions[peer].trial_id
                 for peer, tried in newest
@@ -76,7 +76,7 @@ class ClusterStarter:
             for trial_id in under_way & (under_way if self._coordinator.lost or is_late() else failed):
                 under_way.remove(trial_id)
                 self._coordinator.tell(
-                    (each for each in questions if questions[each].trial_id == trial_id), CallOff(trial_id)
+                    (peer for peer in questions if questions[peer].trial_id == trial_id), CallOff(trial_id)
                 )
 
         seconds = self._coordinator.deadlines.trial + self._coordinator.deadlines.quiet
@@ -95,7 +95,7 @@ class ClusterStarter:
         return ended
 
     def _device_offsets(self) -> dict[int, int]:
-        """Give each node its first GPU: single ranks that came as nodes but share a machine must not share one."""
+        """Give each node its first GPU: single ranks that joined as nodes but share a machine must not share one."""
         before: Counter[str] = Counter()
         offsets = {}
         for node, ranks in self._ranks.items():

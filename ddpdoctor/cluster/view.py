@@ -60,7 +60,7 @@ class Cluster(ConnectedCluster):
         for dial in filter(self._can_be_made, dials):
             port = self._peers[dial.target].hello.echo_port
             wanted.setdefault(self._peers[dial.source], []).append(replace(dial, port=port))
-        questions = {peer: Dials(tuple(map(self._as_dialled, each))) for peer, each in wanted.items()}
+        questions = {peer: Dials(tuple(map(self._as_made, its))) for peer, its in wanted.items()}
         answers = self._coordinator.ask(questions, Dials, "dials", SHORT_ANSWER_SECONDS)
         # Of an answer, only the result is taken on trust.
         return [
@@ -71,12 +71,12 @@ class Cluster(ConnectedCluster):
         ]
 
     def _can_be_made(self, dial: Dial) -> bool:
-        """Whether the dial can show anything. From another machine, a listener on loopback is out of reach."""
+        """Whether the connection can show anything. From another machine, a listener on loopback is out of reach."""
         source, target = (self._peers[node].hello for node in (dial.source, dial.target))
         return source.on_loopback or not target.on_loopback or loopback_address(dial.address) is not None
 
-    def _as_dialled(self, dial: Dial) -> Dial:
-        """The dial to make. Nodes that met on loopback listen nowhere else, and all their addresses lead to it."""
+    def _as_made(self, dial: Dial) -> Dial:
+        """The connection to make. Nodes that joined on loopback listen only there, whatever their addresses."""
         share_loopback = all(self._peers[node].hello.on_loopback for node in (dial.source, dial.target))
         return replace(dial, address=LOOPBACK) if share_loopback else dial
 

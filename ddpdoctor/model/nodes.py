@@ -1,4 +1,4 @@
-"""What is learnt across nodes: who came, who was turned away or given up, and who reaches whom."""
+"""What is learnt across nodes: who joined, who was turned away or given up, and who reaches whom."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ Awaited = Literal["welcome", "roll-call", "examination", "dials", "port", "trial
 
 @dataclass(frozen=True)
 class Arrival:
-    """A node that came to the roll call."""
+    """A node that joined the roll call."""
 
     node: int
     hostname: str
@@ -72,7 +72,7 @@ class Overdue:
 
 @dataclass(frozen=True)
 class RollCall(Section, id="roll-call", title="Roll call", order=54):
-    """Who came, and who stayed. A seat is a node where each runs one doctor, and a rank where every rank does."""
+    """Who joined, and who stayed. A seat is a node where each runs one doctor, and a rank where every rank does."""
 
     seat_name: SeatName
     expected: int
@@ -111,16 +111,16 @@ class RollCall(Section, id="roll-call", title="Roll call", order=54):
         if self.missing:
             return f"missing {numbered(self.seat_name, self.missing)} of {self.expected}"
         if not self.is_orderly:
-            return f"those who came don't make one job of {count(self.expected, self.seat_name)}"
+            return f"the nodes that joined don't make one job of {count(self.expected, self.seat_name)}"
         nodes = f" on {count(len(self.arrivals), 'node')}" if self.seat_name == "rank" else ""
-        return f"all {count(self.expected, self.seat_name)}{nodes} came"
+        return f"all {count(self.expected, self.seat_name)}{nodes} joined"
 
     def tables(self) -> Iterable[Table]:
         """List the nodes if the roll call numbered them, since those numbers would otherwise name nothing."""
         if not self.numbered_on_arrival:
             return []
-        rows = tuple((str(each.node), each.hostname, each.address) for each in self.arrivals[:MAX_ROWS])
-        return [Table("The nodes, numbered as they came", ("node", "host", "address"), rows)]
+        rows = tuple((str(node.node), node.hostname, node.address) for node in self.arrivals[:MAX_ROWS])
+        return [Table("The nodes, numbered as they joined", ("node", "host", "address"), rows)]
 
     def untested(self) -> Iterable[str]:
         return () if self.is_orderly else ["the job as a whole"]

@@ -228,4 +228,4 @@ def test_a_closed_address_that_no_library_gives_out_is_not_counted_as_a_failure(
     addresses = {node: Addresses(f"10.9.0.{node}", "", route_address=f"10.0.0.{node}") for node in (0, 1)}
     links = Links(4, (Dial(0, 1, "10.0.0.1", result="timed-out"),), False, addresses, peers_of([0, 1]))
     assert reported((advertised_addresses_work, ephemeral_ports_are_open), machine(links, nnodes=2)) == []
-    assert links.summary() == "dialled every pair both ways"
+    assert links.summary() == "connected every pair both ways"

@@ -145,6 +145,6 @@ def test_the_deadlines_follow_the_options_and_none_is_an_hour():
 def test_a_rank_gives_up_on_a_first_rank_that_lives_but_has_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(local_ranks, "MIN_QUIET_SECONDS", 0)
     deadlines = replace(Deadlines.of(Options()), quiet=0.1, join=0.1)
-    assert not local_ranks.wait_for_report(str(tmp_path), 1, deadlines).had_come
+    assert not local_ranks.wait_for_report(str(tmp_path), 1, deadlines).had_joined
     (tmp_path / "examiner").write_text(str(os.getpid()))
-    assert local_ranks.wait_for_report(str(tmp_path), 1, deadlines).had_come
+    assert local_ranks.wait_for_report(str(tmp_path), 1, deadlines).had_joined

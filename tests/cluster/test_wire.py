@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpdoctor import Change, Dial
-from ddpdoctor.cluster.transport.echo import Echo, dial_all, name_of
+from ddpdoctor.cluster.transport.echo import Echo, connect_all, name_of
 from ddpdoctor.cluster.transport.messages import KINDS, may_be_asked, unpack
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.util.sockets import loopback_address
@@ -43,7 +43,7 @@ def test_a_dial_knows_the_node_it_meant_from_any_other_listener():
                 (1, *closed.getsockname()),
                 (1, "localhost", echo.port),
             ]
-            results = [dial.result for dial in dial_all([Dial(0, *target) for target in targets], "call")]
+            results = [dial.result for dial in connect_all([Dial(0, *target) for target in targets], "call")]
     assert results == ["ok", "stranger", "refused", "unreachable"]
 
 

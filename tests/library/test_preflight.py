@@ -200,7 +200,7 @@ def test_a_rank_that_calls_it_alone_names_the_missing_one(rank):
     code = PASSIVE.format(arguments=f"rank={rank}, world_size=2, passive=True, join_timeout=0.3")
     done = run([sys.executable, "-c", code], {"MASTER_PORT": free_port()})
     assert "(ranks-missing)" in done.out, done.err
-    assert f"rank {1 - rank} had not come" in " ".join(done.err.split())
+    assert f"rank {1 - rank} had not joined" in " ".join(done.err.split())
 
 
 def test_diagnose_prints_nothing(capfd):

@@ -52,7 +52,7 @@ def test_machines_that_share_a_file_say_that_they_did_not_meet(tmp_path, network
     job = [sys.executable, saved(tmp_path, at_top_level(IN_A_SHARED_FILE)), f"file://{tmp_path}/store"]
     runs = by_hand(*(([*network.add().enter, *job], {"RANK": rank, "WORLD_SIZE": 2, **more}) for rank in (0, 1)))
     assert the_answer(*runs, ranks=2)[0] == "ready"
-    assert "other machines, whether the job's other ranks come" in runs[0].err
+    assert "other machines, whether the job's other ranks join" in runs[0].err
 
 
 @matrix
@@ -63,7 +63,7 @@ def test_spawned_workers_on_machines_that_share_a_file(tmp_path, network):
     job = [sys.executable, path, f"file://{tmp_path}/store"]
     runs = by_hand(*(([*network.add().enter, *job, node], {}) for node in (0, 1)))
     assert the_answer(*runs, ranks=4)[0] == "ready"
-    assert "whether the job's other ranks come" in runs[0].err
+    assert "whether the job's other ranks join" in runs[0].err
 
 
 def test_a_rank_that_meets_no_other_prints_its_own_failure(tmp_path, cpu_build):
@@ -99,7 +99,7 @@ def test_node_0_may_call_itself_localhost(tmp_path, network, per_node):
 def test_with_a_loopback_master_a_rank_that_is_missing_is_still_named(host):
     code = "import ddpdoctor; ddpdoctor.preflight(join_timeout=3)"
     world = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": 29500}
-    assert "rank 1 had not come" in " ".join(run([*host.enter, sys.executable, "-c", code], world).err.split())
+    assert "rank 1 had not joined" in " ".join(run([*host.enter, sys.executable, "-c", code], world).err.split())
 
 
 def test_a_report_that_is_not_a_ranks_own_gives_no_arguments():

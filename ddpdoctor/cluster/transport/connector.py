@@ -16,21 +16,21 @@ from ddpdoctor.model.trial import Call
 from ddpdoctor.process.target import TargetPython, inside_file
 from ddpdoctor.util.sockets import LOOPBACK, classify
 
-DIAL_SECONDS = 3.0
+CONNECT_SECONDS = 3.0
 GREETING_SECONDS = 5.0
 RETRY_SECONDS = 0.25
 MAX_GREETING_BYTES = 256
 
 
 class Connector:
-    """Dials node 0 until it greets. That happens in a thread, since looking a name up can block for long."""
+    """Connects to node 0 until it greets. That happens in a thread, since looking a name up can block for long."""
 
     def __init__(self, host: str, port: int) -> None:
         self.failure: CutOff = "unresolved"
         """How the last attempt ended."""
         self.reached: tuple[socket.socket, Greeting] | None = None
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._keep_dialling, args=(host, port), daemon=True)
+        self._thread = threading.Thread(target=self._keep_connecting, args=(host, port), daemon=True)
         self._thread.start()
 
     def wait(self, timeout: float) -> None:
@@ -40,12 +40,12 @@ class Connector:
             pass
 
     def close(self) -> None:
-        """Stop dialling, and hang up."""
+        """Stop connecting, and hang up."""
         self._ended.set()
         if self.reached:
             self.reached[0].close()
 
-    def _keep_dialling(self, host: str, port: int) -> None:
+    def _keep_connecting(self, host: str, port: int) -> None:
         while not self._ended.is_set():
             try:
                 for family, kind, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
@@ -58,7 +58,7 @@ class Connector:
 
     def _greeted(self, connection: socket.socket, address: tuple[object, ...]) -> bool:
         try:
-            connection.settimeout(DIAL_SECONDS)
+            connection.settimeout(CONNECT_SECONDS)
             if self.failure == "unresolved":
                 self.failure = "timed-out"
             connection.connect(address)
@@ -80,7 +80,7 @@ class Connector:
 @contextlib.contextmanager
 def relay(target: TargetPython, job: Job, function: str, *arguments: object) -> Iterator[Callable[[], int | None]]:
     """Run a function of inside/relay.py, and give a way to ask for the loopback port that it serves."""
-    # Once the nodes have met, heartbeats pass through the store. The doctor gives up first, and says on whom.
+    # Once the nodes have joined, heartbeats pass through the store. The doctor gives up first, and says on whom.
     seconds = target.options.join_timeout + 2 * SILENCE_SECONDS
     call = Call(inside_file("relay.py"), function, (job.master_addr, job.master_port, seconds, LOOPBACK, *arguments))
     timeouts = {"": target.options.join_timeout, "import": target.options.stage_timeout("import")}

@@ -1,4 +1,4 @@
-"""Node 0's questions to the nodes that came to the roll call, each under a deadline."""
+"""Node 0's questions to the nodes that joined the roll call, each under a deadline."""
 
 from __future__ import annotations
 
@@ -100,18 +100,21 @@ class Coordinator:
             elif connection in self._by_connection and message is None:
                 self._lose(self._by_connection[connection])
             elif connection is not None and connection not in self._by_connection:
-                self._connections.drop(connection)  # It was turned away, or came as the roll call closed.
+                self._connections.drop(connection)  # It was turned away, or connected as the roll call closed.
             is_late = now > started + seconds
             # What a peer said may still be in the queue, behind the reports of others.
             if is_late or (now > next_review and self._connections.is_drained()):
                 next_review = now + 5 * TICK_SECONDS
-                for each, peer in list(self._waiting.items()):
-                    is_quiet = now > last_word[each] + self.deadlines.quiet
-                    if is_late or is_quiet:
-                        self._overdue.append(Overdue(peer.node, self._awaited, round(now - started, 1), not is_quiet))
-                        self._lose(peer)
+                self._give_up_on_the_overdue(last_word, now - started, is_late)
             on_news(answers)
         return answers
+
+    def _give_up_on_the_overdue(self, last_word: Mapping[Connection, float], waited: float, is_late: bool) -> None:
+        for connection, peer in list(self._waiting.items()):
+            is_quiet = time.monotonic() > last_word[connection] + self.deadlines.quiet
+            if is_late or is_quiet:
+                self._overdue.append(Overdue(peer.node, self._awaited, round(waited, 1), was_working=not is_quiet))
+                self._lose(peer)
 
     def _lose(self, peer: Peer) -> None:
         self.lost.add(peer.node)

@@ -17,7 +17,7 @@ PROBES_SECONDS = 60.0
 STAGES_AFTER_IMPORT = 5
 DEEP_STAGES = 4
 SHORT_ANSWER_SECONDS = 45.0
-"""For what involves no torch: dialling, finding a port, showing the report."""
+"""For what involves no torch: connecting, finding a port, showing the report."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Dialling another node's ephemeral port, with a small message and then larger ones."""
+"""Connecting to another node's ephemeral port, with a small message and then larger ones."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from typing import Sequence
 from ddpdoctor.model.nodes import Dial
 from ddpdoctor.util.sockets import LOOPBACK, classify, listen
 
-DIAL_SECONDS = 4.0
+CONNECT_SECONDS = 4.0
 # Offloading can carry a long message over a link that drops single packets of the sizes in between.
 MESSAGE_BYTES = (1400, 1448, 4000, 8000, 8948, 256 * 1024)
 NAME_BYTES = 64
-MAX_DIALS = 64
+MAX_CONNECTIONS = 64
 
 
 def name_of(call_id: str, node: int) -> bytes:
@@ -52,23 +52,23 @@ class Echo:
 
     def _answer(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
-            connection.settimeout(2 * DIAL_SECONDS)
+            connection.settimeout(2 * CONNECT_SECONDS)
             if _read(connection, NAME_BYTES) == self.name:
                 connection.sendall(self.name)
                 for size in MESSAGE_BYTES:
                     connection.sendall(_read(connection, size))
 
 
-def dial_all(dials: Sequence[Dial], call_id: str) -> tuple[Dial, ...]:
-    """Make these dials side by side, and return them with their results."""
-    with ThreadPoolExecutor(MAX_DIALS) as pool:
-        return tuple(pool.map(lambda dial: replace(dial, result=_dial(dial, call_id)), dials[:MAX_DIALS]))
+def connect_all(dials: Sequence[Dial], call_id: str) -> tuple[Dial, ...]:
+    """Make these connections side by side, and return them with their results."""
+    with ThreadPoolExecutor(MAX_CONNECTIONS) as pool:
+        return tuple(pool.map(lambda dial: replace(dial, result=_connect(dial, call_id)), dials[:MAX_CONNECTIONS]))
 
 
-def _dial(dial: Dial, call_id: str) -> str:
+def _connect(dial: Dial, call_id: str) -> str:
     try:
         ipaddress.ip_address(dial.address.partition("%")[0])
-        connection = socket.create_connection((dial.address, dial.port), DIAL_SECONDS)
+        connection = socket.create_connection((dial.address, dial.port), CONNECT_SECONDS)
     except (ValueError, OverflowError):
         return "unreachable"
     except OSError as error:

@@ -36,7 +36,7 @@ def new_nonce() -> str:
 
 
 def digest(call_id: str, *values: str) -> str:
-    """A stand-in for these values, by which the nodes of one roll call can tell whether theirs are equal."""
+    """A hash of these values, by which the nodes of one roll call can tell whether theirs are equal."""
     return hashlib.sha256(json.dumps([call_id, *values]).encode()).hexdigest()[:16]
 
 

@@ -25,7 +25,7 @@ ACTIVITIES: dict[Awaited, str] = {
     "welcome": "Joining the roll call",
     "roll-call": "Roll call",
     "examination": "Nodes are examining themselves",
-    "dials": "Nodes are dialling each other",
+    "dials": "Nodes are connecting to each other",
     "port": "Trying pairs of nodes",
     "trial": "All-reduce across nodes",
     "verdict": "Node 0 is working out the verdict",
@@ -75,7 +75,7 @@ class Refused:
 
 @dataclass(frozen=True)
 class Hello:
-    """A node claims its seats. It is sent again whenever more of the node's ranks have come."""
+    """A node claims its seats. It is sent again whenever more of the node's ranks have joined."""
 
     seats: Tuple[int, ...]
     """The ranks that this node speaks for. Empty if any free one will do."""
@@ -253,5 +253,5 @@ def may_be_asked(change: Change, rules: EnvRules) -> bool:
         and change.backend in (None, "gloo", "nccl")
         and not (change.init_method or change.launcher or change.nproc_per_node or change.patches)
         and all(re.fullmatch("[0-9]{1,9}", node) for node in change.per_node)
-        and all(may_be_asked(each, rules) for each in change.per_node.values())
+        and all(may_be_asked(further, rules) for further in change.per_node.values())
     )

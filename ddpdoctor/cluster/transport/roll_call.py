@@ -97,7 +97,7 @@ class RollCaller:
         elif isinstance(message, Hello) and connection in self._welcomed and _is_sound(message):
             self._hear_hello(connection, message)
         elif not isinstance(message, Hello) or self._is_expected(connection):
-            self._forget(connection)  # A stray, or a node that left and may come again.
+            self._forget(connection)  # A stray, or a node that left and may join again.
             self._connections.drop(connection)
 
     def _hear_knock(self, connection: Connection, knock: Knock) -> None:
@@ -178,13 +178,13 @@ class RollCaller:
                     self._turn_away(connection, Refusal("another-size", str(self._roll.expected)))
 
     def _seat(self, own: Connection) -> list[Peer]:
-        """Number the nodes that came. Node 0's own agent is first, whoever else claims its rank."""
+        """Number the nodes that joined. Node 0's own agent is first, whoever else claims its rank."""
         hellos = self._hellos
         taken = {seat for hello in hellos.values() for seat in hello.seats}
         free = (seat for seat in range(self._roll.expected + len(hellos)) if seat not in taken)
         peers: list[Peer] = []
         numbers: set[int] = set()
-        in_order = sorted(hellos, key=lambda each: (each is not own, min(hellos[each].seats, default=0)))
+        in_order = sorted(hellos, key=lambda other: (other is not own, min(hellos[other].seats, default=0)))
         for position, connection in enumerate(in_order):
             hello = replace(hellos[connection], seats=hellos[connection].seats or (next(free),))
             told = hello.seats[0] if self._roll.seat_name == "node" else hello.node
@@ -215,9 +215,9 @@ class RollCaller:
 
 
 def _nodes_of(ranks: Iterable[int], peers: list[Peer]) -> tuple[int, ...]:
-    """The nodes of absent ranks. If the nodes that came hold equal blocks of ranks, so presumably do the others."""
-    per_node = max((len(each.hello.seats) for each in peers), default=1)
-    in_blocks = all(seat // per_node == each.hello.node for each in peers for seat in each.hello.seats)
+    """The nodes of absent ranks. If the nodes that joined hold equal blocks of ranks, so presumably do the others."""
+    per_node = max((len(peer.hello.seats) for peer in peers), default=1)
+    in_blocks = all(seat // per_node == peer.hello.node for peer in peers for seat in peer.hello.seats)
     return tuple(sorted({rank // per_node for rank in ranks})) if in_blocks else ()
 
 

@@ -76,7 +76,7 @@ class Connection:
     def __init__(self, sock: socket.socket, address: str = "") -> None:
         self.sock = sock
         self.address = address
-        """Of the other end, if that is another machine which dialled this one."""
+        """Of the other end, if that is another machine which connected to this one."""
         self.signer: Signer | None = None
         self.is_garbled = False
         self.unread = bytearray()

@@ -7,17 +7,17 @@ from ddpdoctor.model.nodes import Arrival, Overdue, Refusal
 from ddpdoctor_checks.cluster.admission import this_node_was_let_in
 from ddpdoctor_checks.cluster.roll_call import (
     all_expect_the_same_world,
-    everyone_arrived,
+    everyone_joined,
     master_answered,
-    nobody_came_twice,
+    nobody_joined_twice,
     nobody_was_lost,
 )
 from tests.lab.cases import Fires, Quiet, each
 from tests.lab.facts import machine
 
 ROLL_CHECKS = (
-    everyone_arrived,
-    nobody_came_twice,
+    everyone_joined,
+    nobody_joined_twice,
     all_expect_the_same_world,
     nobody_was_lost,
     master_answered,
@@ -46,12 +46,12 @@ def turned_away(reason, detail=""):
 
 def node_1_is_missing(**told):
     facts = roll(arrivals=came(0, 2), missing=(1,), nodes_of_missing=(1,), **told)
-    return Fires(everyone_arrived, facts, "ranks-missing", "error", nodes=(1,))
+    return Fires(everyone_joined, facts, "ranks-missing", "error", nodes=(1,))
 
 
 CASES = {
     "a rank is missing": Fires(
-        everyone_arrived,
+        everyone_joined,
         roll_of_ranks(Arrival(0, "a", (0, 1), 6), Arrival(1, "b", (2, 3), 6), missing=(4, 5), nodes_of_missing=(2,)),
         "ranks-missing",
         "error",
@@ -59,7 +59,7 @@ CASES = {
         ranks=(4, 5),
     ),
     "a rank came twice": Fires(
-        nobody_came_twice,
+        nobody_joined_twice,
         roll_of_ranks(Arrival(0, "a", (0, 1), 6), Arrival(1, "b", (1, 2), 6)),
         "stale-or-duplicate-ranks",
         "error",
@@ -91,14 +91,14 @@ CASES = {
     ),
     **{f"all came: {check.id}": Quiet(check, roll(arrivals=came(0, 1, 2))) for check in ROLL_CHECKS},
     "a node is missing": Fires(
-        everyone_arrived,
+        everyone_joined,
         roll(arrivals=came(0, 2), missing=(1,), nodes_of_missing=(1,)),
         "ranks-missing",
         "error",
         nodes=(1,),
     ),
     "a node came twice": Fires(
-        nobody_came_twice, roll(arrivals=came(0, 1, 2, 2)), "stale-or-duplicate-ranks", "error", nodes=(2,)
+        nobody_joined_twice, roll(arrivals=came(0, 1, 2, 2)), "stale-or-duplicate-ranks", "error", nodes=(2,)
     ),
     "a node expects four": Fires(
         all_expect_the_same_world,
@@ -123,7 +123,7 @@ CASES = {
         nodes=(1,),
     ),
     "two machines came as one node": Fires(
-        nobody_came_twice,
+        nobody_joined_twice,
         roll(
             arrivals=(*came(0, 2), Arrival(1, "<host-1.1>", (1,), 3, "10.0.0.5"), Arrival(1, "b", (1,), 3, "10.0.0.6"))
         ),
