@@ -26,12 +26,8 @@ class BlockReader:
         self.is_blank = True
 
     def __iter__(self) -> Iterator[Block]:
-        head, chunks = self.file.head, self.file.chunks
-        # Progress bars return the carriage too, but leave the numbering of lines alone.
-        if b"\r" in head and b"\n" not in head and b"%|" not in head:
-            head, chunks = head.replace(b"\r", b"\n"), (chunk.replace(b"\r", b"\n") for chunk in chunks)
         block = None
-        for block in blocks_of(without_json(self.file.name, head, chunks)):
+        for block in blocks_of(without_json(self.file)):
             self.is_blank = self.is_blank and not block.data.strip()
             yield block
         if block:

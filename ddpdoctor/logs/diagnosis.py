@@ -26,6 +26,11 @@ class Diagnosis(NamedTuple):
     ranked: list[LogEvent]
     """Everything that the logs show, closest to a root cause first."""
 
+    @property
+    def lead(self) -> LogEvent | None:
+        """The event that the first finding is about."""
+        return self.cause or next(iter(self.support), None)
+
 
 def diagnose(logs: Sequence[ParsedLog], known_to_have_failed: bool = False) -> Diagnosis:
     """Decide whether the job failed, and why."""
@@ -63,24 +68,29 @@ def diagnose(logs: Sequence[ParsedLog], known_to_have_failed: bool = False) -> D
 
 def _root_cause(errors: list[LogEvent], warnings: list[LogEvent]) -> LogEvent | None:
     """Start from the strongest error, and follow the events that explain it back to the first."""
-    cause = errors[0] if errors else None
-    if cause is None or cause.problem is None or (cause.is_catch_all and cause.tier != Tier.CAUSE):
-        # A warning that names a cause says more than an error that doesn't.
-        causes = [event for event in warnings if event.tier == Tier.CAUSE and event.problem]
-        named = [event for event in causes if not event.is_catch_all]
-        cause = next((event for event in (*named, cause, *causes) if event and event.problem), None)
-    seen = set()
+    cause, seen = _strongest(errors, warnings), set()
     while cause is not None and cause.problem not in seen:
         seen.add(cause.problem)
         cause = next((event for event in (*errors, *warnings) if _brings_about(event, cause)), cause)
     if cause is None or cause.user_frame:
         return cause
     # A report often names its error once in prose, then shows it with its traceback.
-    alike = (
-        event for event in errors if (event.problem, event.tier, event.log) == (cause.problem, cause.tier, cause.log)
-    )
-    same = (event for event in alike if event.details == cause.details and cause.rank in (None, event.rank))
-    return next((event for event in same if event.user_frame), cause)
+    return next((event for event in errors if event.user_frame and _repeats(event, cause)), cause)
+
+
+def _strongest(errors: list[LogEvent], warnings: list[LogEvent]) -> LogEvent | None:
+    """The first error, unless it names no cause and a warning does."""
+    error = errors[0] if errors and errors[0].problem else None
+    if error and (error.tier == Tier.CAUSE or not error.is_catch_all):
+        return error
+    causes = [event for event in warnings if event.tier == Tier.CAUSE and event.problem]
+    named = [event for event in causes if not event.is_catch_all]
+    return next(filter(None, (*named, error, *causes)), None)
+
+
+def _repeats(event: LogEvent, cause: LogEvent) -> bool:
+    is_alike = (event.problem, event.tier, event.log) == (cause.problem, cause.tier, cause.log)
+    return is_alike and event.details == cause.details and cause.rank in (None, event.rank)
 
 
 def _brings_about(event: LogEvent, effect: LogEvent) -> bool:
@@ -104,17 +114,32 @@ def _others(
     for event in (*errors, *warnings):
         if event.problem is None or event.problem in covered:
             continue
-        is_error = any(event is each for each in errors)
-        # After a first failure, the exceptions that only a catch-all rule names are mostly those of cleaning up.
-        is_another_cause = event.tier == Tier.CAUSE and not event.is_catch_all
-        has_passed = event.tier == Tier.ECHO or (event.tier == Tier.SYMPTOM and id(event) in outlived)
-        if event.tier == Tier.NOISE or (cause is None and has_passed and not is_error):
-            others.append((event, "info"))
-        elif cause and (event.log, event.line) == (cause.log, cause.line) and event.tier == cause.tier == Tier.SYMPTOM:
-            others.append((event, "warning"))
-        elif (cause is None and not is_error) or is_another_cause:
-            others.append((event, "error" if cause and is_error and event.form == Form.EXCEPTION else "warning"))
+        is_error = any(event is error for error in errors)
+        if cause:
+            severity = _severity_beside(cause, event, is_error)
         else:
-            continue
-        covered |= _covered_by(event, [*errors, *warnings])
-    return sorted(others, key=lambda each: ("error", "warning", "info").index(each[1]))
+            severity = _severity_alone(event, is_error, id(event) in outlived)
+        if severity:
+            others.append((event, severity))
+            covered |= _covered_by(event, [*errors, *warnings])
+    return sorted(others, key=lambda other: ("error", "warning", "info").index(other[1]))
+
+
+def _severity_beside(cause: LogEvent, event: LogEvent, is_error: bool) -> Severity | None:
+    """How to report another event than the root cause, if at all."""
+    if event.tier == Tier.NOISE:
+        return "info"
+    if (event.log, event.line) == (cause.log, cause.line) and event.tier == cause.tier == Tier.SYMPTOM:
+        return "warning"
+    # After a first failure, the exceptions that only a catch-all rule names are mostly those of cleaning up.
+    if event.tier != Tier.CAUSE or event.is_catch_all:
+        return None
+    return "error" if is_error and event.form == Form.EXCEPTION else "warning"
+
+
+def _severity_alone(event: LogEvent, is_error: bool, is_outlived: bool) -> Severity | None:
+    """How to report an event where there is no root cause, if at all."""
+    if is_error:
+        return "warning" if event.tier == Tier.CAUSE and not event.is_catch_all else None
+    has_passed = event.tier >= Tier.ECHO or (event.tier == Tier.SYMPTOM and is_outlived)
+    return "info" if has_passed else "warning"

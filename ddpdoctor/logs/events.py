@@ -44,6 +44,9 @@ class ProgramExit(NamedTuple):
     first_line: int
     script: str
     """The name of the program's file."""
+    call_line: int = 0
+    called: str = ""
+    """The user's function that the program's top level was in, and the line that called it."""
 
 
 class LogEvent(NamedTuple):

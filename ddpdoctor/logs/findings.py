@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Iterator, Sequence
 
-from ddpdoctor.logs.blame import Blame, blame_for, is_witness
 from ddpdoctor.logs.diagnosis import Diagnosis
 from ddpdoctor.logs.events import LogEvent, Quote, UserFrame
 from ddpdoctor.logs.matching import clipped
 from ddpdoctor.logs.parsed_log import error_of
+from ddpdoctor.logs.ranks_at_fault import Blame, blame_for, is_witness
 from ddpdoctor.logs.runs import Runs
 from ddpdoctor.model.problem import Finding, Location, Problem, Severity
 from ddpdoctor.model.serialize import to_json
@@ -24,12 +24,11 @@ class FindingWriter:
     def __init__(
         self, runs: Sequence[Runs], diagnosis: Diagnosis, inconclusive: Problem | None, stated_size: int
     ) -> None:
-        self._logs = {each.log.name: each.log for each in runs}
-        self._earlier_failures = [each.earlier_failure for each in runs if each.earlier_failure]
-        self._later_failures = [each.later_failure for each in runs if each.later_failure]
+        self._logs = {run.log.name: run.log for run in runs}
+        self._earlier_failures = [run.earlier_failure for run in runs if run.earlier_failure]
+        self._later_failures = [run.later_failure for run in runs if run.later_failure]
         self._diagnosis, self._inconclusive, self._stated_size = diagnosis, inconclusive, stated_size
-        self._lead = lead = diagnosis.cause or next(iter(diagnosis.support), None)
-        """The event that the first finding is about."""
+        self._lead = lead = diagnosis.lead
         in_its_log = [event for event in (lead, *diagnosis.support) if event.log == lead.log] if lead else []
         self._user_frame = next((event.user_frame for event in in_its_log if event.user_frame), None)
         self._blame = self._blame_for(lead) if lead else Blame()
@@ -37,29 +36,34 @@ class FindingWriter:
 
     def findings(self) -> Iterator[Finding]:
         """Yield the finding of the failure, if the job failed, and then all others."""
-        failed, cause, support, others, _ = self._diagnosis
-        problem = cause.problem if cause else self._inconclusive
-        if failed and problem:
-            events = [cause, *support] if cause else support
-            details = {name: value for event in reversed(events) for name, value in event.details.items()}
-            severity: Severity = "error" if cause else "warning"
-            finding = problem.finding(severity, self._summary(), *self._evidence(events), **details)
-            if self._lead and self._lead.signature and self._lead.signature.title:
-                finding = replace(finding, title=self._lead.signature.title)
-            quotes = (text for event in events for _, text in event.quotes)
-            finding = replace(finding, quoted_error=next(quotes, ""))
-            yield finding.on(self._nodes()).blaming(self._blame.ranks).located(_location(self._user_frame))
-        yield from (self._other(event, severity) for event, severity in others)
-        reported = {error_of(event) for event in (self._lead, *(other for other, _ in others)) if event}
+        problem = self._diagnosis.cause.problem if self._diagnosis.cause else self._inconclusive
+        if self._diagnosis.failed and problem:
+            yield self._failure(problem)
+        yield from (self._other(event, severity) for event, severity in self._diagnosis.others)
+        yield from self._of_other_runs()
+
+    def _failure(self, problem: Problem) -> Finding:
+        cause, support = self._diagnosis.cause, self._diagnosis.support
+        events = [cause, *support] if cause else support
+        details = {name: value for event in reversed(events) for name, value in event.details.items()}
+        finding = problem.finding("error" if cause else "warning", self._summary(), *self._evidence(events), **details)
+        finding = replace(finding, quoted_error=next((text for event in events for _, text in event.quotes), ""))
+        if self._lead and self._lead.signature and self._lead.signature.title:
+            finding = replace(finding, title=self._lead.signature.title)
+        return finding.on(self._nodes()).blaming(self._blame.ranks).located(_location(self._user_frame))
+
+    def _of_other_runs(self) -> Iterator[Finding]:
+        """Mention how an earlier run and a later command failed, unless that error is reported anyway."""
+        reported = {error_of(event) for event in (self._lead, *(other for other, _ in self._diagnosis.others)) if event}
         earlier = "An earlier run failed with this, at {}. It is not the one explained."
         later = "A later command failed with this, at {}. That may only follow from the first error."
+        severity: Severity = "info" if self._diagnosis.failed else "warning"
         for summary, failures in ((earlier, self._earlier_failures), (later, self._later_failures)):
             for event in failures[:1]:
-                its_problem = event.problem or self._inconclusive
-                if its_problem and error_of(event) not in reported:
+                problem = event.problem or self._inconclusive
+                if problem and error_of(event) not in reported:
                     evidence = (self._quote(event.log, number, text) for number, text in event.quotes)
-                    where = summary.format(self._place_of(event))
-                    yield its_problem.finding("info" if failed else "warning", where, *evidence, **event.details)
+                    yield problem.finding(severity, summary.format(self._place_of(event)), *evidence, **event.details)
 
     def facts(self) -> dict[str, Any]:
         """The diagnosis's part of `facts.log`."""

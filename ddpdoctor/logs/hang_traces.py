@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
@@ -53,13 +52,6 @@ class HangTraces:
         """The line on which a rank last said that it has come to the rendezvous."""
         self._stacks: StackTextReader | None = None
         self._known_stacks: dict[tuple[Frame, ...], tuple[Frame, ...]] = {}
-
-    def copy(self) -> HangTraces:
-        """A copy that can take further excerpts on its own."""
-        other = copy.copy(self)
-        other.watchdog, other.waits, other.arrived = dict(self.watchdog), dict(self.waits), set(self.arrived)
-        other._stacks = copy.deepcopy(self._stacks)
-        return other
 
     @property
     def dumps(self) -> list[TextDump]:

@@ -1,14 +1,15 @@
-"""Opens what `explain` is given: unpacks it, decodes it, and then names its kind by parsing it."""
+"""Opens any file that a user gives: unpacks it, decodes it, and then names its kind by parsing it."""
 
 from __future__ import annotations
 
 import codecs
 import enum
+import functools
 import itertools
+import json
 import re
 from typing import Any, BinaryIO, Iterator
 
-from ddpdoctor.logs.json_logs import may_be_one_document, parsed
 from ddpdoctor.logs.unread import Unread
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.util.archives import DamagedArchive, MissingDecompressor, archive_of, unpacked
@@ -31,6 +32,9 @@ STARTS_A_PICKLE = re.compile(rb"\x80[\x02-\x05]")
 TRACEBACK = rb'Traceback \(most recent call last\)[^"]{0,400}File \\?"[^"\n]{1,400}", line \d'
 # The longest start of a text that ends between two characters, in any encoding.
 WHOLE_CHARACTERS = rb"(?s)(?:....)*...[\0- ]|.*[\0- ]|.*"
+STARTS_A_DOCUMENT = rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*"'
+DECODER = json.JSONDecoder(strict=False)
+LONGEST_LITERAL = 16
 KEYS_OF_A_DUMP = rb'"(?:schema_version|thread_id|comm_lib_version|collective_seq_id)"'
 
 
@@ -64,11 +68,24 @@ class Input:
         archive = archive_of(self.head)
         if archive:
             self._read_from(self._unpacked(archive, self.chunks))
-        if STARTS_A_PICKLE.match(self.head):
-            self.kind = Kind.PICKLE
-            return
-        self.unread = self.unread or self._decode()
-        self.kind = Kind.NO_TEXT if self.unread else self._kind_of_text()
+        self._is_a_pickle = bool(STARTS_A_PICKLE.match(self.head))
+        if not (self._is_a_pickle or self.unread):
+            self.unread = self._decode()
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        """What it holds. Only a text that is one JSON value, from its start to its end, can be other than a log."""
+        if self._is_a_pickle or self.unread:
+            return Kind.NO_TEXT if self.unread else Kind.PICKLE
+        if self.document is not None:
+            return _kind_of_document(self.document)
+        has_a_dumps_keys = may_be_one_document(self.head) and re.search(KEYS_OF_A_DUMP, self.head)
+        return Kind.DUMP if has_a_dumps_keys and may_be_one_document(self.start(MAX_WHOLE_BYTES)) else Kind.LOG
+
+    @functools.cached_property
+    def document(self) -> Any:
+        """The JSON value that is all of the text, or None."""
+        return parsed(self.start(MAX_WHOLE_BYTES)) if may_be_one_document(self.head) else None
 
     def start(self, size: int) -> bytes:
         """All of it if it has at most `size` bytes, and otherwise more than those. `chunks` still yields all."""
@@ -116,25 +133,37 @@ class Input:
             return Unread(self.name, "binary, not a text log")
         # A network file system can leave NULs, and so does UTF-16 that was appended to other text.
         self._read_from(chunk.replace(b"\0", b"") for chunk in self.chunks)
+        # Progress bars return the carriage too, but end no line with it.
+        if b"\r" in self.head and b"\n" not in self.head and b"%|" not in self.head:
+            self._read_from(chunk.replace(b"\r", b"\n") for chunk in self.chunks)
         return None
 
-    def _kind_of_text(self) -> Kind:
-        """Only a text that is one JSON value, from its start to its end, can be other than a log."""
-        if not may_be_one_document(self.head):
-            return Kind.LOG
-        data = self.start(MAX_WHOLE_BYTES)
-        document = parsed(data)
-        if document is None and may_be_one_document(data) and re.search(KEYS_OF_A_DUMP, self.head):
-            return Kind.DUMP
-        return _kind_of_document(document)
+
+def may_be_one_document(head: bytes) -> bool:
+    """Whether the start of a text is one JSON value, or the start of one."""
+    if not re.match(STARTS_A_DOCUMENT, head):
+        return False
+    text = head.decode("utf-8-sig", "replace").strip()
+    try:
+        return DECODER.raw_decode(text)[1] == len(text)
+    except json.JSONDecodeError as error:
+        return error.msg.startswith("Unterminated") or error.pos > len(text) - LONGEST_LITERAL
+    except (ValueError, RecursionError):
+        return False
+
+
+def parsed(data: bytes) -> Any:
+    """The JSON value that is all of `data`, or None."""
+    try:
+        return DECODER.decode(data.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        return None
 
 
 def _kind_of_document(document: Any) -> Kind:
     if isinstance(document, list):
         is_py_spys = isinstance(document[0], dict) and {"pid", "thread_id", "frames"} <= document[0].keys()
         return Kind.DUMP if is_py_spys else Kind.LOG
-    if not isinstance(document, dict):
-        return Kind.LOG
     if {"schema_version", "tool"} <= document.keys() and isinstance(document.get("facts"), dict):
         return Kind.DUMP if "ranks" in document["facts"] else Kind.OTHER_REPORT
     is_the_flight_recorders = "version" in document and document.keys() & {"comm_lib_version", "pg_config"}

@@ -12,12 +12,17 @@ MAX_PROCESSES = 256
 FAILED_PROCESS = (
     r"(?:\(exitcode: (?P<exit_code>-?\d{1,10})\) |\) )local_rank: (\d{1,9})|[Pp]rocess (\d{1,9}) terminated with"
 )
+ROOT_CAUSE = r"(?s)Root Cause.{0,1000}?\brank *: (?P<rank>\d{1,9}) (?:.{0,300}?exitcode *: (?P<exit_code>-?\d{1,10}))?"
 
 
 def failed_process_in(text: str) -> RankId | None:
     """The process whose end a launcher reports in this text."""
-    found = ("local_rank: " in text or " terminated with " in text) and re.search(FAILED_PROCESS, text)
+    found = _report_of_a_failure(text)
     return RankId(RankKind.LOCAL, int(found[2] or found[3])) if found else None
+
+
+def _report_of_a_failure(text: str) -> re.Match[str] | None:
+    return re.search(FAILED_PROCESS, text) if "local_rank: " in text or " terminated with " in text else None
 
 
 class LauncherRecord:
@@ -41,19 +46,11 @@ class LauncherRecord:
         if "(local_rank: " in text:
             for rank, local in re.findall(r"\brank *: (\d{1,9}) \(local_rank: (\d{1,9})\)", text):
                 self._numbering.learn(int(rank), RankId(RankKind.LOCAL, int(local)))
-        if "Root Cause" in text and not (self.first_exit and self.first_exit.kind is RankKind.GLOBAL):
-            root = re.search(
-                r"(?s)Root Cause.{0,1000}?\brank *: (\d{1,9}) (?:.{0,300}?exitcode *: (-?\d{1,10}))?", text
-            )
-            if root:
-                self._note_exit(RankId(RankKind.GLOBAL, int(root[1])), root[2])
-        if self.first_exit is None and (rank := failed_process_in(text)):
-            failed = re.search(FAILED_PROCESS, text)
-            self._note_exit(rank, failed["exit_code"] if failed else None)
+        self._read_first_exit(text)
         if self.host is None and "host  " in text:
             host = re.search(r"\bhost {2,}: (\S{1,253})", text)
             self.host = host[1] if host else None
-        if self.node is None and ("node_rank" in text or "node-rank" in text or "group_rank" in text):
+        if self.node is None and any(cue in text for cue in ("node_rank", "node-rank", "group_rank")):
             node = re.search(r"(?:--node.rank[= ]|group_rank=)(\d{1,6})\b", text)
             self.node = int(node[1]) if node else None
 
@@ -62,5 +59,13 @@ class LauncherRecord:
         pid = re.search(r"(?:\(pid: |received by PID )(\d+)", text) if self.terminated else None
         return pid is not None and pid[1] in self.terminated
 
-    def _note_exit(self, rank: RankId, exit_code: str | None) -> None:
-        self.first_exit, self.first_exit_code = rank, int(exit_code) if exit_code else None
+    def _read_first_exit(self, text: str) -> None:
+        """torchrun's summary has the global rank, so it replaces what the line on the failed process said."""
+        if self.first_exit and self.first_exit.kind is RankKind.GLOBAL:
+            return
+        if found := "Root Cause" in text and re.search(ROOT_CAUSE, text):
+            self.first_exit = RankId(RankKind.GLOBAL, int(found["rank"]))
+        elif found := self.first_exit is None and _report_of_a_failure(text):
+            self.first_exit = failed_process_in(text)
+        if found:
+            self.first_exit_code = int(found["exit_code"]) if found["exit_code"] else None

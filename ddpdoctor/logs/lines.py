@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 from collections import Counter
 from typing import Iterator
@@ -20,7 +21,8 @@ ESCAPES = (
 )
 TYPOGRAPHY = {**dict.fromkeys("‘’", "'"), **dict.fromkeys("“”", '"'), **dict.fromkeys("\u200b\ufeff\xad", "")}
 TYPOGRAPHY.update(dict.fromkeys("\xa0\u202f", " "))
-ENTITIES = {"&quot;": '"', "&#39;": "'", "&#x27;": "'", "&lt;": "<", "&gt;": ">", "&nbsp;": " ", "&amp;": "&"}
+# With its semicolon. html.unescape would also change the "&region=" of a URL.
+ENTITY = r"&#?\w{2,8};"
 PREFIX = re.compile(
     r"""[ ]?(?:
     \[(?:rank|RANK)[ ]?(?P<rank>\d{1,9})\]:?
@@ -104,7 +106,8 @@ def _plain(text: str) -> str:
     """Remove colours, typographic quotes, HTML entities and tabs."""
     if "[" in text or "\x1b" in text:
         text = re.sub(ESCAPES, "", text)
-    for spelled, meant in (*TYPOGRAPHY.items(), *ENTITIES.items()):
+    text = re.sub(ENTITY, lambda entity: html.unescape(entity[0]).replace("\n", "\r"), text)
+    for spelled, meant in TYPOGRAPHY.items():
         text = text.replace(spelled, meant)
     return text.replace("\t", "    ")
 

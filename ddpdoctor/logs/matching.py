@@ -82,33 +82,46 @@ class EventFinder:
         """Yield an event for each match of a signature, each other exception, and a traceback that breaks off."""
         recognised: set[LoggedException | None] = set()
         for problem, signature, match, spanned in self._matches(parser.messages):
-            message = next((each for each in spanned if each.exception), spanned[0])
-            tier = problem.tier if signature.tier is None else signature.tier
-            exception, is_only_a_sign = message.exception, problem is self._rules.inconclusive
-            is_only_a_wait = tier == Tier.NOISE and signature.if_last is not None
-            if exception and (is_only_a_wait or (self._caught and not exception.is_native)):
+            message = next((message for message in spanned if message.exception), spanned[0])
+            tier = self._tier_of(problem, signature, message.exception)
+            if tier is None:
                 continue
-            if signature.unraised is not None and (exception is None or exception.is_harmless):
-                tier = signature.unraised
-            if exception and (tier == Tier.NOISE or is_only_a_sign or signature.whole_line):
-                # None accounts for an exception, unless that is a wrapper around the failure of another process.
-                is_its_start = message is exception.messages[0] or exception.raised().message.startswith(message.text)
-                exception = exception if tier == Tier.ECHO and is_its_start else None
+            exception = self._exception_explained(problem, signature, tier, message)
             recognised.add(exception)
             is_routine = signature.whole_line and re.search(ROUTINE, message.text[:500])
-            if any(each.line.is_own for each in spanned) and not is_routine:
+            if any(message.line.is_own for message in spanned) and not is_routine:
                 event = self._event(problem, tier, spanned, exception, groups(match), match[0])
                 yield event._replace(
                     signature=signature,
-                    matched=" ".join(clipped(each.text, match[0]) for each in spanned[:MAX_LINES_QUOTED]),
+                    matched=" ".join(clipped(message.text, match[0]) for message in spanned[:MAX_LINES_QUOTED]),
                     column=match.start(),
                     ends_the_job=signature.ends_the_job,
                     reports_a_wait=event.reports_a_wait or signature.from_a_witness,
                 )
-        yield from self._events_without_a_signature([each for each in parser.exceptions if each not in recognised])
+        unknown = [exception for exception in parser.exceptions if exception not in recognised]
+        yield from self._events_without_a_signature(unknown)
         if parser.unfinished and parser.unfinished.is_own:
             start = Message(parser.unfinished, parser.unfinished.text, parser.unfinished.rank, None, False)
             yield self._event(self._rules.inconclusive, Tier.ECHO, [start], None, {})
+
+    def _tier_of(self, problem: Problem, signature: Signature, exception: LoggedException | None) -> Tier | None:
+        """The tier of a match, which may be in the message of an exception. None if the match doesn't count."""
+        tier = problem.tier if signature.tier is None else signature.tier
+        is_only_a_wait = tier == Tier.NOISE and signature.if_last is not None
+        if exception and (is_only_a_wait or (self._caught and not exception.is_native)):
+            return None
+        is_raised = exception is not None and not exception.is_harmless
+        return tier if is_raised or signature.unraised is None else signature.unraised
+
+    def _exception_explained(
+        self, problem: Problem, signature: Signature, tier: Tier, message: Message
+    ) -> LoggedException | None:
+        """The exception that a match in `message` accounts for. Noise and signs of failure do so only for a wrapper."""
+        exception = message.exception
+        if exception is None or not (tier == Tier.NOISE or problem is self._rules.inconclusive or signature.whole_line):
+            return exception
+        is_its_start = message is exception.messages[0] or exception.raised().message.startswith(message.text)
+        return exception if tier == Tier.ECHO and is_its_start else None
 
     def error_at_the_end(self, messages: Sequence[Message]) -> LogEvent | None:
         """An error among the last messages. Jobs log errors and go on, but one that went well doesn't end in one."""

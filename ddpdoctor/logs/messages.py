@@ -25,8 +25,6 @@ class LoggedException:
         self.type = type
         self.frames = frames
         self.source = source
-        self.first_source = ""
-        """The code at its first frame, as `source` is that at its last."""
         self.messages: list[Message] = []
         self.is_harmless = is_harmless or (bool(frames) and frames[0][0].function in HOUSEKEEPING)
         """It was logged as a warning, or Python is known to have ignored it."""
@@ -54,8 +52,10 @@ class LoggedException:
         first = self
         while first.raised_from and first.raised_from.frames:
             first = first.raised_from
-        scripts = [frame.posix_path for frame, _ in self.frames if frame.function == "<module>"]
-        return ProgramExit(first.frames[0][1].number, scripts[0].rpartition("/")[2] if scripts else "")
+        frames = [frame for frame, _ in self.frames]
+        top = next((frame for frame in frames if frame.function == "<module>"), Frame("", 0, ""))
+        called = next((frame.function for frame in frames[1:2] if frame.is_users and frames[0] is top), "")
+        return ProgramExit(first.frames[0][1].number, top.posix_path.rpartition("/")[2], top.line, called)
 
     @property
     def is_of_a_librarys_thread(self) -> bool:

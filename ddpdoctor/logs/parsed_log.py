@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import math
 import re
 from typing import Hashable, Iterator
 
@@ -59,26 +57,21 @@ class ParsedLog:
             ordinary_before=self.timeline.ordinary_lines
         )
 
-    def copy(self) -> ParsedLog:
-        """A copy that can take further passages on its own."""
-        other = copy.copy(self)
-        other.numbering, other.launcher, other.timeline = copy.deepcopy((self.numbering, self.launcher, self.timeline))
-        other.hang_traces = self.hang_traces.copy()
-        other._events, other._reports, other._witnesses = dict(self._events), dict(self._reports), set(self._witnesses)
-        return other
+    def forget_before(self, line: int) -> None:
+        """Drop the events before this line, which are an earlier run's."""
+        self._reports = {key: report for key, report in self._reports.items() if report[0] >= line}
+        self._events = {
+            kind: (first if first.line >= line else last, live if live.line >= line else last, last)
+            for kind, (first, live, last) in self._events.items()
+            if last.line >= line
+        }
 
-    def between(self, first_line: int, end: float = math.inf) -> ParsedLog:
-        """A copy with only the events from `first_line` up to the line `end`."""
-        other = self.copy()
-        for kind, events in self._events.items():
-            kept = [event for event in events if first_line <= event.line < end]
-            if kept:
-                other._events[kind] = kept[0], kept[len(kept) // 2], kept[-1]
-            else:
-                del other._events[kind]
-        other._reports = {key: report for key, report in self._reports.items() if first_line <= report[0] < end}
-        other._last_words = self._last_words if end == math.inf else None
-        return other
+    def has_a_launchers_end(self) -> bool:
+        """Whether a launcher or a scheduler reports a failure."""
+        return self.launcher.first_exit is not None or any(map(self.is_a_sign, self.events()))
+
+    def has_a_second_rank(self) -> bool:
+        return self.numbering.highest > 0 or any(rank and rank.number for _, rank in self._reports)
 
     def is_a_sign(self, event: LogEvent) -> bool:
         """Whether the event only shows that the job failed, and not why."""
@@ -86,7 +79,7 @@ class ParsedLog:
 
     def events(self) -> list[LogEvent]:
         """The events that were kept, in the order of the log."""
-        kept = {id(event): event for each in self._events.values() for event in each}
+        kept = {id(event): event for events in self._events.values() for event in events}
         return sorted(filter(None, [*kept.values(), self._last_words]), key=lambda event: event.line)
 
     def reporters_of(self, event: LogEvent, survived: bool) -> list[RankId | None]:

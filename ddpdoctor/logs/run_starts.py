@@ -1,4 +1,4 @@
-"""Finds the lines of a log at which a job starts again, or a script starts its next stage."""
+"""Finds the lines of a log at which a job may start again, or a script may start its next stage."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import re
 from typing import Iterator, NamedTuple
 
 from ddpdoctor.logs.endings import says_finished
-from ddpdoctor.logs.events import Form
+from ddpdoctor.logs.events import Form, LogEvent, ProgramExit
 from ddpdoctor.logs.launcher import failed_process_in
 from ddpdoctor.logs.lines import Line
+from ddpdoctor.logs.messages import Message
 from ddpdoctor.logs.passages import Passage
 from ddpdoctor.logs.timeline import is_a_step, is_ordinary
 from ddpdoctor.logs.tracebacks import HEADER, PROGRESS
@@ -23,9 +24,9 @@ BANNERS = (
     "Unable to find hostfile, will proceed with training with local resources only",
     "will restart worker group",
 )
-OPENING_LINES = 2
 # This many ordinary lines are more than a launcher's summary, or than what stands between chained exceptions.
 LINES_AFTER_AN_END, LINES_AFTER_AN_EXCEPTION = 15, 3
+OPENING_LINES = 2
 MIN_LETTERS = 8
 MAX_SHAPE_LENGTH = 60
 NOT_A_WORD = (
@@ -40,7 +41,7 @@ class Mark(enum.Enum):
     """The log's first lines recur."""
     BANNER = enum.auto()
     EDITED = enum.auto()
-    """A traceback shows the script's call on another line than an earlier one did."""
+    """A traceback shows the script's call on another line than an earlier traceback did."""
     TRACEBACK = enum.auto()
     """A program ends in a traceback, though its launcher has already reported the job's failure."""
     MORE_OUTPUT = enum.auto()
@@ -56,22 +57,50 @@ class RunStart(NamedTuple):
     """A launcher, a scheduler or the job itself had said that the job was over."""
 
 
-class RunStarts:
-    """Follows the passages of one log.
+class _RunSoFar:
+    """What has happened since the last marked start."""
 
-    Ranks print the same opening one after the other, and a process flushes it as it dies. So it counts as a start only
-    after a stated end or, if it recurs whole, after an exception that ended a process without a rank.
-    """
+    def __init__(self) -> None:
+        self.has_ended = self.has_trained = self.launcher_has_failed = False
+        self.exception: LogEvent | None = None
+        """The last that ended a process without a rank."""
+        self.reopened_at: int | None = None
+        """The line at which the log's first line recurred, if nothing else has followed."""
+        self.since_the_failure: list[int] | None = None
+        """The lines of ordinary output since a process last failed, until they make a start."""
+        self._last_line = 0
+
+    def take_event(self, event: LogEvent) -> None:
+        ended_a_process = event.form == Form.EXCEPTION and not (event.was_caught or event.rank)
+        if ended_a_process:
+            self.exception = event
+        if ended_a_process or event.ends_the_job:
+            self.since_the_failure, self._last_line = [], event.line
+        self.has_ended |= event.ends_the_job
+        self.launcher_has_failed |= failed_process_in(event.matched) is not None
+
+    def take_output(self, message: Message) -> RunStart | None:
+        """Return a start once enough output has followed a failure."""
+        self.has_ended = self.has_ended or says_finished(message.text)
+        self.has_trained = self.has_trained or is_a_step(message)
+        lines = self.since_the_failure
+        if lines is None or message.line.number <= self._last_line or not is_ordinary(message):
+            return None
+        self._last_line = message.line.number
+        lines.append(self._last_line)
+        if len(lines) < (LINES_AFTER_AN_END if self.has_ended else LINES_AFTER_AN_EXCEPTION):
+            return None
+        self.since_the_failure = None
+        return RunStart(lines[0], Mark.MORE_OUTPUT, self.has_ended)
+
+
+class RunStarts:
+    """Follows the passages of one log."""
 
     def __init__(self) -> None:
         self._opening: list[str] = []
-        self._has_ended = self._has_raised = self._has_trained = self._launcher_has_failed = False
-        self._entry_point: tuple[str, str, int] | None = None
-        """The file, the source and the line with which the last traceback of a whole process began."""
-        self._repeated_at: int | None = None
-        """The line at which the opening's first line recurred, if nothing else has followed."""
-        self._since_the_failure: list[int] | None = None
-        """The lines of ordinary output since a process last failed, until they make a start."""
+        """The shapes of the log's first two lines that have one."""
+        self._run = _RunSoFar()
 
     def needles(self) -> list[str]:
         """Texts that mark a start."""
@@ -79,80 +108,63 @@ class RunStarts:
 
     def find(self, passage: Passage) -> Iterator[RunStart]:
         """Yield the starts in the next passage."""
-        plain = [each for each in passage.messages if each.line.is_own and not each.exception]
-        failures = {each.line for each in passage.events if each.ends_the_job}
-        ends = failures | {each.line.number for each in plain if says_finished(each.text)}
-        exceptions = (each for each in passage.events if each.form == Form.EXCEPTION)
-        raised = {each.line for each in exceptions if not (each.was_caught or each.rank)}
-        steps = {each.line.number for each in plain if is_a_step(each)}
-        is_after_a_failure = failures or raised or self._since_the_failure is not None
-        ordinary = {each.line.number for each in plain if is_ordinary(each)} if is_after_a_failure else ()
-        edited = set(self._tracebacks_of_an_edited_script(passage))
-        causes = (event for event in passage.events if event.tier == Tier.CAUSE)
-        exits = {event.program_exit.first_line for event in causes if event.program_exit}
-        reports = {event.line for event in passage.events if failed_process_in(event.matched)}
-        for line in (each for each in passage.lines if each.is_own):
-            start = self._start_at(line) or self._start_at_a_frame(line.number, edited, exits)
+        output = {message.line: message for message in passage.messages if not message.exception}
+        exits = {event.program_exit.first_line: event for event in passage.events if event.program_exit}
+        events = list(reversed(passage.events))
+        for line in passage.lines:
+            if not line.is_own:
+                continue
+            start = self._opening_at(line) or self._banner_at(line) or self._traceback_of(exits.get(line.number))
             if start:
-                self._has_ended = self._has_raised = self._has_trained = self._launcher_has_failed = False
-                self._repeated_at = self._since_the_failure = None
+                self._run = _RunSoFar()
+            elif line in output:
+                start = self._run.take_output(output[line])
+            if start:
                 yield start
-            elif line.number in failures or line.number in raised:
-                self._since_the_failure = []
-            elif self._since_the_failure is not None and line.number in ordinary:
-                self._since_the_failure.append(line.number)
-                if len(self._since_the_failure) >= (
-                    LINES_AFTER_AN_END if self._has_ended else LINES_AFTER_AN_EXCEPTION
-                ):
-                    yield RunStart(self._since_the_failure[0], Mark.MORE_OUTPUT, self._has_ended)
-                    self._since_the_failure = None
-            self._has_ended |= line.number in ends
-            self._has_raised |= line.number in raised
-            self._has_trained |= line.number in steps
-            self._launcher_has_failed |= line.number in reports
+            while events and events[-1].line <= line.number:
+                self._run.take_event(events.pop())
 
-    def _start_at_a_frame(self, number: int, edited: set[int], exits: set[int]) -> RunStart | None:
-        """`edited` and `exits` have the first lines of tracebacks: of an edited script, and of any program's end."""
-        if number in edited and self._has_raised:
-            return RunStart(number, Mark.EDITED, self._has_ended)
-        if number in exits and self._launcher_has_failed and self._since_the_failure is not None:
-            return RunStart(number - 1, Mark.TRACEBACK, True)
-        return None
-
-    def _tracebacks_of_an_edited_script(self, passage: Passage) -> Iterator[int]:
-        """Yield the lines of their first frames."""
-        for exception in passage.exceptions:
-            for frame, line in exception.frames[:1]:
-                if frame.function == "<module>" and exception.first_source and line.is_own and not line.rank:
-                    earlier, self._entry_point = self._entry_point, (frame.path, exception.first_source, frame.line)
-                    if earlier and earlier[:2] == self._entry_point[:2] and earlier != self._entry_point:
-                        yield line.number
-
-    def _start_at(self, line: Line) -> RunStart | None:
-        is_opening = len(self._opening) < OPENING_LINES and not self._has_ended
-        shape = _shape_of(line) if is_opening or self._has_ended or self._has_raised else ""
+    def _opening_at(self, line: Line) -> RunStart | None:
+        """Ranks print the same opening one after the other. So it is a start only after an end, or if it recurs
+        whole after an exception."""
+        run = self._run
+        is_opening = len(self._opening) < OPENING_LINES and not run.has_ended
+        shape = _shape_of(line.text) if is_opening or run.has_ended or run.exception else ""
         if is_opening and shape and shape not in self._opening:
             self._opening.append(shape)
+        elif [shape] == self._opening[:1] and HEADER not in line.text:
+            run.reopened_at = run.reopened_at or line.number
+            return RunStart(line.number, Mark.OPENING, True) if run.has_ended else None
+        elif shape and run.reopened_at:
+            first, run.reopened_at = run.reopened_at, None
+            return RunStart(first, Mark.OPENING, False) if run.exception and [shape] == self._opening[1:] else None
+        return None
+
+    def _banner_at(self, line: Line) -> RunStart | None:
+        run = self._run
+        is_a_start = (run.has_ended or run.has_trained) and any(banner in line.text for banner in BANNERS)
+        return RunStart(line.number, Mark.BANNER, run.has_ended) if is_a_start else None
+
+    def _traceback_of(self, event: LogEvent | None) -> RunStart | None:
+        """`event` is the exception whose traceback has its first frame on this line, if it ended a program."""
+        run = self._run
+        if event is None or event.program_exit is None:
             return None
-        repeats = self._opening[:1] == [shape]
-        opens_with_a_traceback = self._opening[:1] == [_letters(HEADER)]
-        if repeats and self._has_ended and not opens_with_a_traceback:
-            return RunStart(line.number, Mark.OPENING, True)
-        if (self._has_ended or self._has_trained) and any(banner in line.text for banner in BANNERS):
-            return RunStart(line.number, Mark.BANNER, self._has_ended)
-        if not shape:
-            return None
-        first, self._repeated_at = self._repeated_at, (self._repeated_at or line.number) if repeats else None
-        if first and self._opening[1:] == [shape] and (self._has_ended or not opens_with_a_traceback):
-            return RunStart(first, Mark.OPENING, self._has_ended)
+        if run.exception and not event.rank and _was_edited(run.exception.program_exit, event.program_exit):
+            return RunStart(event.program_exit.first_line, Mark.EDITED, run.has_ended)
+        if event.tier == Tier.CAUSE and run.launcher_has_failed and run.since_the_failure is not None:
+            return RunStart(event.program_exit.first_line - 1, Mark.TRACEBACK, True)
         return None
 
 
-def _shape_of(line: Line) -> str:
+def _was_edited(earlier: ProgramExit | None, later: ProgramExit) -> bool:
+    """Whether one script calls the same function from another line."""
+    if earlier is None or not later.called:
+        return False
+    return (earlier.script, earlier.called) == (later.script, later.called) and earlier.call_line != later.call_line
+
+
+def _shape_of(text: str) -> str:
     """The line without what changes from run to run, or "" if it is a step or has too little left."""
-    shape = _letters(line.text)
-    return shape if len(shape) >= MIN_LETTERS and not PROGRESS.search(line.text, 0, 300) else ""
-
-
-def _letters(text: str) -> str:
-    return re.sub(NOT_A_WORD, "", text[: 4 * MAX_SHAPE_LENGTH])[:MAX_SHAPE_LENGTH]
+    shape = re.sub(NOT_A_WORD, "", text[: 4 * MAX_SHAPE_LENGTH])[:MAX_SHAPE_LENGTH]
+    return shape if len(shape) >= MIN_LETTERS and not PROGRESS.search(text, 0, 300) else ""

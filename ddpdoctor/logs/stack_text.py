@@ -46,6 +46,18 @@ class TextDump:
     main: int = -1
     line: int = 0
 
+    def take(self, text: str) -> bool:
+        """Add a frame or a variable to the last thread. Return whether the line is either."""
+        if not self.threads:
+            return False
+        frames = self.threads[-1]
+        frame, variable = _frame_in(text), VARIABLE.match(text) if frames else None
+        if frame and len(frames) < MAX_FRAMES:
+            frames.append(frame)
+        if variable and len(self.variables) < MAX_VARIABLES:
+            self.variables.append((frames[-1], variable[1], variable[2]))
+        return bool(frame or variable)
+
     def stacks(self) -> list[tuple[Frame, ...]]:
         """The main thread's stack and then every thread's, from the outermost frame in. None without the first."""
         stacks = [tuple(reversed(frames)) for frames in (self.threads[self.main], *self.threads)]
@@ -66,29 +78,25 @@ class StackTextReader:
         if found := PROCESS.match(text):
             self._begin(source, number, pid=int(found[1]), heading=text)
         elif found := SPIED_THREAD.match(text):
-            is_main = found["name"] == "MainThread"
-            if dump is None or (is_main and dump.pid is None and dump.main >= 0):
-                dump = self._begin(source, number)
-            if is_main or not dump.threads:
-                dump.main, dump.is_running = len(dump.threads), (found["state"] or "").startswith("active")
-            self._add_thread(dump)
+            self._begin_py_spys_thread(source, number, found["name"] == "MainThread", found["state"] or "")
         elif HANDLED_THREAD.search(text):
             # The main thread comes last, so a thread that follows it starts another process's dump.
             if dump is None or dump.pid is not None or (dump.threads and _is_main(dump.threads[-1])):
                 dump = self._begin(source, number)
             self._add_thread(dump)
-        elif dump and dump.threads and (frame := _frame_in(text)):
-            if len(dump.threads[-1]) < MAX_FRAMES:
-                dump.threads[-1].append(frame)
-        elif dump and dump.threads and dump.threads[-1] and (found := VARIABLE.match(text)):
-            if len(dump.variables) < MAX_VARIABLES:
-                dump.variables.append((dump.threads[-1][-1], found[1], found[2]))
-        elif text:
-            self._last_lines[source] = (
-                f"{self._last_lines.get(source, '')[-100:] if text[:9] == 'Timeout (' else ''}{text}"
-            )
+        elif text and not (dump and dump.take(text)):
+            before = self._last_lines.get(source, "")[-100:] if text.startswith("Timeout (") else ""
+            self._last_lines[source] = before + text
             if dump and dump.is_running is None and dump.pid is None:
                 del self._open[source]  # faulthandler writes nothing between its frames.
+
+    def _begin_py_spys_thread(self, source: object, number: int, is_main: bool, state: str) -> None:
+        dump = self._open.get(source)
+        if dump is None or (is_main and dump.pid is None and dump.main >= 0):
+            dump = self._begin(source, number)
+        if is_main or not dump.threads:
+            dump.main, dump.is_running = len(dump.threads), state.startswith("active")
+        self._add_thread(dump)
 
     def _begin(self, source: object, number: int, pid: int | None = None, heading: str = "") -> TextDump:
         before = self._last_lines.pop(source, "")

@@ -63,7 +63,7 @@ class RankParser:
         """The start of a traceback whose exception has not come."""
         self._stack: deque[tuple[Frame, Line]] = deque(maxlen=MAX_FRAMES)
         self._since_frame = 0
-        self._source = self._first_source = ""
+        self._source = ""
         self._source_indent: int | None = None
         self._numbered_source = False
         self._open_quote = False
@@ -106,8 +106,8 @@ class RankParser:
                     self._take(first, piece)
             elif len(self._held_lines) == MAX_LINES_PER_FRAME or EXCEPTION.match(text):
                 self._held = ""
-                for each in self._held_lines:
-                    self._take(each, each.text)
+                for held in self._held_lines:
+                    self._take(held, held.text)
             return True
         starts = re.match(r"│ (?:[/~]|\w:\\)", text) if in_box else 'File "' in text and text.lstrip()[:6] == 'File "'
         if starts and not self._frame_in(text):
@@ -149,8 +149,6 @@ class RankParser:
 
     def _push(self, frame: Frame, line: Line) -> None:
         self.frames.append(frame)
-        if len(self._stack) <= 1:
-            self._first_source = self._source if self._stack else ""
         self._stack.append((frame, line))
         self._since_frame, self._source = 0, ""
 
@@ -173,28 +171,33 @@ class RankParser:
 
     def _add_message(self, line: Line, text: str) -> None:
         """Record a message, which may start, continue or end an exception."""
-        type = self._exception_in(text)
-        self._source_indent = None
         self._note_announcement(text)
         # Under srun, a launcher's summary has the prefix of its own task.
-        rank = self._announced if self._announced and self._announced.kind is RankKind.GLOBAL else None
-        rank = rank or line.rank or self._announced
+        is_announced = self._announced and (self._announced.kind is RankKind.GLOBAL or not line.rank)
+        rank = self._announced if is_announced else line.rank
         warning = WARNS.search(text, 0, 300)
+        self._follow_exceptions(line, text, warning)
+        self._source_indent = None
+        self._since_frame += 1
+        if self._since_frame > MAX_LINES_INSIDE_TRACEBACK and self._stack:
+            self._stack.clear()
+            self._passed_over = False
+        is_a_notice = line.level in ("W", "I", "D") or "NCCL INFO" in text or NUMPY_ABI_NOTICE in text
+        message = Message(line, text, rank, self._exception, is_a_notice or bool(warning) or self._warning_goes_on)
+        self._warning_goes_on = bool(warning) and text.endswith(":")
+        self.messages.append(message)
+        if self._exception:
+            message.is_warning = self._exception.is_harmless
+            self._exception.messages.append(message)
+
+    def _follow_exceptions(self, line: Line, text: str, warning: re.Match[str] | None) -> None:
+        """Make `_exception` the exception that this message starts or continues, if any."""
         if NUMPY_ABI_NOTICE in text:
             self._stack.clear()
             self.unfinished = self._exception = None
-        elif type:
-            is_harmless = line.level == "W" or self._passed_over or bool(warning and warning.start() < text.find(type))
-            self._exception = LoggedException(type, list(self._stack), self._source, is_harmless)
-            self._exception.was_logged = self._follows_an_error_record
-            self._exception.first_source = self._first_source if len(self._stack) > 1 else self._source
-            self._exception.raised_from = next((each for each in self.exceptions[-1:] if each.was_handled), None)
-            if self.exceptions and self.exceptions[-1].relays(self._exception):
-                self._exception.frames[:0] = self.exceptions.pop().frames
-            self.exceptions.append(self._exception)
-            self._stack.clear()
-            self._follows_an_error_record = False
-            self.unfinished, self._passed_over, self._numbered_source, self._announced_for = None, False, False, 0
+        elif type := self._exception_in(text):
+            is_warned_of = line.level == "W" or bool(warning and warning.start() < text.find(type))
+            self._start_exception(type, is_harmless=is_warned_of or self._passed_over)
         elif text.startswith(CHAINS) and self.exceptions:
             self.exceptions[-1].was_handled, self._passed_over = True, self.exceptions[-1].is_harmless
             self._exception = None
@@ -202,20 +205,19 @@ class RankParser:
             self._exception, self._passed_over = None, True
         elif self._exception and not self._continues(self._exception, line, bool(warning)):
             self._exception = None
-        self._since_frame += 1
-        if self._since_frame > MAX_LINES_INSIDE_TRACEBACK and self._stack:
-            self._stack.clear()
-            self._passed_over = False
-        if self._exception:
-            is_warning = self._exception.is_harmless
-        else:
-            is_a_notice = line.level in ("W", "I", "D") or "NCCL INFO" in text or NUMPY_ABI_NOTICE in text
-            is_warning = is_a_notice or bool(warning) or self._warning_goes_on
-        self._warning_goes_on = bool(warning) and text.endswith(":")
-        message = Message(line, text, rank, self._exception, is_warning)
-        self.messages.append(message)
-        if self._exception:
-            self._exception.messages.append(message)
+
+    def _start_exception(self, type: str, is_harmless: bool) -> None:
+        """Give the traceback so far its exception."""
+        self._exception = exception = LoggedException(type, list(self._stack), self._source, is_harmless)
+        exception.was_logged = self._follows_an_error_record
+        if self.exceptions and self.exceptions[-1].was_handled:
+            exception.raised_from = self.exceptions[-1]
+        if self.exceptions and self.exceptions[-1].relays(exception):
+            exception.frames[:0] = self.exceptions.pop().frames
+        self.exceptions.append(exception)
+        self._stack.clear()
+        self._follows_an_error_record = self._passed_over = self._numbered_source = False
+        self.unfinished, self._announced_for = None, 0
 
     def _exception_in(self, text: str) -> str | None:
         """The type of the exception that this text starts, if it starts one."""

@@ -270,7 +270,7 @@ def test_a_log_that_only_starts_with_json_is_read_to_its_end():
 
 
 def test_a_json_document_over_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("ddpdoctor.logs.json_logs.MAX_DOCUMENT_BYTES", 1000)
+    monkeypatch.setattr("ddpdoctor.logs.json_logs.MAX_WHOLE_BYTES", 1000)
     with pytest.raises(UsageError, match="one record on each line"):
         explain(JSON_FORMS["loki"](steps(99)))
 

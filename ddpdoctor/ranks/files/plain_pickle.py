@@ -7,19 +7,6 @@ import pickle
 import pickletools
 from typing import Any, NoReturn
 
-NEEDS_A_CLASS = (
-    "GLOBAL",
-    "STACK_GLOBAL",
-    "INST",
-    "OBJ",
-    "NEWOBJ",
-    "NEWOBJ_EX",
-    "REDUCE",
-    "BUILD",
-    "EXT1",
-    "EXT2",
-    "EXT4",
-)
 MAX_NESTED_TUPLES = 3
 
 
@@ -49,8 +36,6 @@ def _refuse_what_costs_too_much(data: bytes) -> None:
     """For each value on the stack, how deep it nests tuples; -1 for a mark."""
     remembered: dict[int, int] = {}
     for opcode, argument, _ in pickletools.genops(data):
-        if opcode.name in NEEDS_A_CLASS:
-            _Unpickler(io.BytesIO()).find_class("", "")
         if opcode.name.endswith("PUT") or opcode.name == "MEMOIZE":
             index = len(remembered) if argument is None else argument
             if index > len(data):
@@ -63,7 +48,7 @@ def _refuse_what_costs_too_much(data: bytes) -> None:
             depth = 1 + max(taken, default=0) if "TUPLE" in opcode.name or opcode.name == "FROZENSET" else 0
             if depth > MAX_NESTED_TUPLES or (depth > 1 and len(taken) > 16):
                 raise NotPlainData("nests its data more deeply than a flight recorder's dump")
-            depths += [-1 if each is pickletools.markobject else depth for each in opcode.stack_after]
+            depths += [-1 if pushed is pickletools.markobject else depth for pushed in opcode.stack_after]
 
 
 def _take(depths: list[int], wanted: list[Any]) -> list[int]:

@@ -39,33 +39,39 @@ def is_witness(event: LogEvent, inconclusive: Problem | None) -> bool:
 
 def blame_for(event: LogEvent, logs: Sequence[ParsedLog], inconclusive: Problem | None, stated_size: int) -> Blame:
     """Find the ranks behind `event`. `stated_size` is the number of ranks that the logs state, or 0."""
-    if is_witness(event, inconclusive):
+    log = next(log for log in logs if log.name == event.log)
+    is_its_own_exit = log.launcher.first_exit_code not in (None, *EXIT_CODES_OF_WITNESSES)
+    # If the whole job was ended, some rank had to exit first.
+    ended_all = event.ends_the_job and event.rank is None and not is_its_own_exit and not log.is_a_sign(event)
+    if ended_all or is_witness(event, inconclusive):
         return Blame()
-    log = next(each for each in logs if each.name == event.log)
-    witnesses = {rank for each in logs for rank in each.witnesses()}
-    # Where a rank reported a wait, the one that the launcher saw exit first may be that rank or another like it.
+    witnesses = {rank for other in logs for rank in other.witnesses()}
+    # Where a rank reported a wait, the rank that the launcher saw exit first may have been waiting too.
     first_exit = None if witnesses else log.launcher.first_exit
     first_exit = first_exit and log.numbering.resolve(first_exit)
-    is_its_own_exit = log.launcher.first_exit_code not in (None, *EXIT_CODES_OF_WITNESSES)
-    if event.problem is not None and event.problem is inconclusive:
-        reporters = [first_exit] if is_its_own_exit else []
-        first = first_exit
-    elif event.ends_the_job and event.rank is None and not is_its_own_exit:
-        return Blame()  # The whole job was ended, and some rank had to exit first.
+    if log.is_a_sign(event):
+        first, reporters = first_exit, [first_exit] if is_its_own_exit else []
     else:
-        survived = log.timeline.trained_on_after(event.line)
-        reporters = [rank for each in logs for rank in each.reporters_of(event, survived)]
-        own = event.rank and log.numbering.resolve(event.rank)
-        if event.tier == Tier.SYMPTOM:  # A witness may be killed, or crash, on its way out.
-            reporters = [rank for rank in reporters if rank is None or rank not in witnesses]
-        first = own if own in reporters else None
-        if event.rank is None:
-            first = first_exit or next(filter(None, log.reporters_of(event, survived)), None)
-            first = None if first in witnesses else first
-        if reporters == [None]:
-            reporters = [first_exit]
+        first, reporters = _reporters(event, log, logs, witnesses, first_exit)
     guilty = {rank.number for rank in reporters if rank and rank.kind is RankKind.GLOBAL}
     return Blame(first, () if _is_everyone(guilty, logs, stated_size) else tuple(sorted(guilty)))
+
+
+def _reporters(
+    event: LogEvent, log: ParsedLog, logs: Sequence[ParsedLog], witnesses: set[RankId | None], first_exit: RankId | None
+) -> tuple[RankId | None, list[RankId | None]]:
+    """The first rank to report the error of `event`, which is in `log`, and all that do."""
+    survived = log.timeline.trained_on_after(event.line)
+    reporters = [rank for other in logs for rank in other.reporters_of(event, survived)]
+    if event.tier == Tier.SYMPTOM:  # A witness may be killed, or crash, on its way out.
+        reporters = [rank for rank in reporters if rank is None or rank not in witnesses]
+    if event.rank:
+        writer = log.numbering.resolve(event.rank)
+        first = writer if writer in reporters else None
+    else:
+        first = first_exit or next(filter(None, log.reporters_of(event, survived)), None)
+        first = None if first in witnesses else first
+    return first, [first_exit] if reporters == [None] else reporters
 
 
 def _is_everyone(ranks: set[int], logs: Sequence[ParsedLog], stated_size: int) -> bool:
