@@ -32,15 +32,15 @@ def _fix_ranks_missing(case: Case) -> Iterator[Remedy]:
     """Advise starting the same command everywhere, and reading what the absent nodes printed.
 
     Details: `nodes`, the nodes that are missing, where that is known; `roll`, the RollCall of node 0 or of a node
-    whose dialling was refused; `is_partial`, if it was seen from one node of a running job.
+    whose dialling was refused; `can_attach`, if it was seen from one node of a job that still runs.
     With `scanned`, each place has its own advice.
     """
     if case.details.get("scanned"):
         return
     roll = case.details.get("roll")
-    if case.details.get("is_partial") and case.details.get("pid"):
+    if case.details.get("can_attach"):
         step = Step("On every node at once:", code=("ddpdoctor attach",))
-        yield Remedy("if they have been started on other nodes, see where they stand.", steps=(step,))
+        yield Remedy("if they have been started on other nodes, see where they are.", steps=(step,))
     if roll:
         yield from fixes_for_turned_away(roll, case)
     if roll and roll.cut_off == "roll-call-open":

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import os
 import site
 from typing import Iterator
 
 from ddpdoctor import Case, Change, Problem, Remedy, Signature, Step, Tier
+from ddpdoctor.model.ranks import AT_WORK, RankState, RankStates
 
 from ..remedies.frameworks import setting_step
 from ..training.sharding import RUN_EVERY_MODULE
+from .fault import Fault
+from .hints import TRAINING_STEP
 
 TIMEOUTS = ("collective-timeout", "slow-rank-timeout")
 ENDINGS = (*TIMEOUTS, "peer-died", "no-cause-in-log", "time-limit")
-"""What the log of a job that hung comes to show."""
+"""What the log of a job that hung ends with."""
+SHARDING_CALLS = ("allgather_base", "all_gather_base", "reduce_scatter_base", "allgather_into_tensor")
 BY_ACTIVITY = {
     "lock": "find who holds that lock. A thread or a forked parent may, or a rank that is now in the collective.",
     "file": "check that file and its mount. A named pipe, or a network file system that is away, blocks for ever.",
@@ -34,59 +39,77 @@ PTRACE_IN_A_POD = Step(
 )
 
 
+def _fault(case: Case) -> Fault | None:
+    """What the rules decided, which is the one detail that these remedies read. A log or a scan gives none."""
+    return case.details.get("fault")
+
+
+def _job(case: Case) -> RankStates:
+    fault = _fault(case)
+    return fault.seen.job if fault else RankStates()
+
+
 def _attach(case: Case, *flags: str) -> str:
-    return " ".join(["ddpdoctor attach", *map(str, filter(None, [case.details.get("pid")])), *flags])
+    return " ".join(["ddpdoctor attach", *map(str, filter(None, [_job(case).pid])), *flags])
 
 
-def _watch_longer(case: Case) -> Iterator[Remedy]:
-    """Details: `is_certain`; `pid`, if the job can be attached to; `is_overdue`, if it has stood still for long."""
-    if case.details.get("pid") and not (case.details.get("is_certain", True) or case.details.get("is_overdue")):
+def _look_further(case: Case) -> Iterator[Remedy]:
+    """Advise a wider look if ranks were not seen, and a longer one if a long step would look the same."""
+    fault, job = _fault(case), _job(case)
+    if not (job.is_whole or case.live):
+        yield Remedy("explain the dumps or the reports of all ranks together. One that left none may have died.")
+    elif not job.is_whole:
+        yield Remedy("look at all the job's nodes together.", steps=(_attach_on_every_node(case, job),))
+    if fault and job.pid and not (fault.is_certain or job.is_overdue):
         yield Remedy("if one step can take that long, watch for longer.", commands=(_attach(case, "--watch 120"),))
 
 
-def _see_every_node(case: Case) -> Iterator[Remedy]:
-    """Details: `is_partial`, and with it `nnodes` and `slurm_job`."""
-    if not case.details.get("is_partial"):
-        return
-    if not case.live:
-        yield Remedy("explain the dumps or the reports of all ranks together. One that left none may have died.")
-        return
-    by_hand = f"ddpdoctor attach --nnodes {case.details['nnodes']}"
-    steps = [Step("On every node, within two minutes:", code=(by_hand,))]
-    if case.details.get("slurm_job"):
-        command = "srun --overlap --jobid={slurm_job} --nodes={nnodes} --ntasks-per-node=1".format(**case.details)
-        steps = [Step("", (f"{command} {case.shell.command(*case.doctor)} attach",))]
-    yield Remedy("look at all the job's nodes together.", steps=tuple(steps))
+def _attach_on_every_node(case: Case, job: RankStates) -> Step:
+    nodes = [rank.who.node for rank in job.each() if rank.who.pid is not None]
+    nnodes = job.nnodes or max(2, math.ceil((job.world_size or 0) * len(set(nodes)) / max(1, len(nodes))))
+    if not job.slurm_job:
+        return Step("On every node, within two minutes:", code=(f"ddpdoctor attach --nnodes {nnodes}",))
+    srun = f"srun --overlap --jobid={job.slurm_job} --nodes={nnodes} --ntasks-per-node=1"
+    return Step("", (f"{srun} {case.shell.command(*case.doctor)} attach",))
+
+
+def _activity(state: RankState) -> str | None:
+    """A key of BY_ACTIVITY, "batch", or None if the stack was not read."""
+    place = state.blocked_at
+    if state.motion == "spinning":
+        return "spinning"
+    if place is None:
+        return None
+    return "output" if place.file.startswith("standard") else place.activity
 
 
 def _fix_rank_stuck(case: Case) -> Iterator[Remedy]:
-    """Advise by what the rank is doing.
-
-    Details: `activity`, a key of BY_ACTIVITY, "batch" or None; `in_worker`, if that is a DataLoader worker's.
-    """
-    activity = case.details.get("activity", "code")
+    """Advise by what the rank, or its DataLoader worker, is doing."""
+    fault = _fault(case)
+    activity, in_worker = (_activity(fault.state), fault.state.worker) if fault else ("code", None)
     if activity in BY_ACTIVITY:
-        condition = "" if case.details.get("is_certain", True) else "if it should have finished by now, "
+        condition = "if it should have finished by now, " if fault and not fault.is_certain else ""
         yield Remedy(condition + BY_ACTIVITY[activity])
     elif activity is None:
         yield Remedy("read that rank's own output, or run `ddpdoctor attach` on its node while it hangs.")
     else:
         yield Remedy("no worker is making the batch. See whether the loader works with num_workers=0.")
-    if case.details.get("in_worker") and activity in ("lock", "code"):
+    if in_worker and activity in ("lock", "code"):
         step = Step("", code=('DataLoader(..., multiprocessing_context="spawn")',))
         yield Remedy(
             "a forked worker keeps the locks that its parent's threads held, so start them afresh.", steps=(step,)
         )
-    if case.details.get("in_worker") or activity == "batch":
+    if in_worker or activity == "batch":
         step = Step("", code=("DataLoader(..., timeout=300)",))
         yield Remedy("turn such a wait into an error.", "workaround", steps=(step,))
-    yield from _watch_longer(case)
-    yield from _see_every_node(case)
+    yield from _look_further(case)
 
 
 def _fix_rank_stopped(case: Case) -> Iterator[Remedy]:
-    """Advise letting it go on. Details: `pids`, of the stopped ranks, if they are on this node."""
-    pids = " ".join(map(str, case.details.get("pids", ())))
+    """Advise letting it go on, with the command if the ranks are on this node."""
+    fault = _fault(case)
+    is_here = _job(case).pid and len({rank.who.node for rank in _job(case).each() if rank.who.pid is not None}) == 1
+    pids = " ".join(str(rank.who.pid) for rank in fault.suspects.ranks) if fault and is_here else ""
     command = f"kill -CONT {pids}" if pids and case.system != "Windows" else None
     yield Remedy("let it go on, or detach the debugger that holds it.", commands=(command,) if command else ())
     yield Remedy("if it stops again, it reads the terminal from the background: start the job with < /dev/null.")
@@ -95,14 +118,16 @@ def _fix_rank_stopped(case: Case) -> Iterator[Remedy]:
 def _fix_collective_mismatch(case: Case) -> Iterator[Remedy]:
     """Advise by what differs.
 
-    Details: `in_size`, if the calls differ only in their sizes or dtypes; `is_sharded`, if they are FSDP's or ZeRO's;
-    `scanned`, if a scan found it, which says what to do at each place.
+    Details: `in_size`, if a log says that the sizes differ; `scanned`, if a scan found it, which says what to do.
     """
     if case.details.get("scanned"):
         return
-    if case.details.get("is_sharded"):
+    fault = _fault(case)
+    calls = fault.suspects.collective.calls if fault and fault.suspects.collective else []
+    if any(call.name.lower().lstrip("_").startswith(SHARDING_CALLS) for call in calls):
         yield RUN_EVERY_MODULE
-    if case.details.get("in_size"):
+    differ_in_size = len({call.name for call in calls}) == 1 and len({call.shape for call in calls}) > 1
+    if case.details.get("in_size") or (fault and differ_in_size and not fault.may_have_a_barrier):
         yield Remedy("give every rank a tensor of the same size and dtype. Pad it, or use all_gather_object.")
     else:
         yield Remedy(
@@ -115,56 +140,50 @@ def _fix_collective_mismatch(case: Case) -> Iterator[Remedy]:
 
 
 def _fix_uneven_batches(case: Case) -> Iterator[Remedy]:
-    """Advise equal numbers of batches, or `join`. Details: `uses_ddp`, if the ranks wait in DDP itself."""
+    """Advise equal numbers of batches, or `join`. That helps only ranks that wait in DDP itself."""
     yield Remedy(
         "give every rank the same number of batches.",
         steps=(Step("DistributedSampler does, unless the code then filters, skips or breaks on one rank only."),),
     )
-    if case.details.get("uses_ddp", True):
+    calls = [rank.state.place.call for rank in _job(case).each() if rank.state.place]
+    if not _fault(case) or any(call in TRAINING_STEP for call in calls):
         step = Step("Around the loop, with DDP's model:", code=("with model.join():",))
-        yield Remedy("let the ranks that have finished stand in for their collectives.", "workaround", steps=(step,))
+        yield Remedy("have the ranks that have finished keep joining the collectives.", "workaround", steps=(step,))
 
 
 def _fix_collective_stalled(case: Case) -> Iterator[Remedy]:
-    """Advise seeing the rest of the job, or testing the links.
-
-    Details: `on_gpu`; `has_records`, if counts show that the ranks made the same call.
-    """
-    yield from _see_every_node(case)
-    yield from _watch_longer(case)
-    if not case.details.get("has_records"):
-        on_gpu = case.details.get("on_gpu")
+    """Advise seeing the rest of the job, or testing the links."""
+    yield from _look_further(case)
+    fault, on_gpu = _fault(case), any(group.state.on_gpu for group in _job(case).states)
+    if not (fault and fault.collective):
         yield Remedy(
             f"with torch {'2.4' if on_gpu else '2.11'} or newer, `ddpdoctor run` reads the flight recorder, which "
             "shows whether the ranks made the same call, with the same sizes, in the same group.",
             change=Change(env={"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}) if on_gpu else None,
         )
-    what = "the links and the GPUs" if case.details.get("on_gpu") else "the links"
+    what = "the links and the GPUs" if on_gpu else "the links"
     yield Remedy(f"test {what}: once the job has ended, run this as you ran the job.", commands=("ddpdoctor",))
 
 
 def _fix_rank_busy(case: Case) -> Iterator[Remedy]:
-    """Advise against the timeout, since the wait may well be meant.
-
-    Details: `activity`, as for `rank-stuck`; `is_working`, if the rank does much more than poll.
-    """
-    activity = case.details.get("activity")
-    if activity in BY_ACTIVITY and not case.details.get("is_working", True):
+    """Advise against the timeout, since the wait may well be meant. A rank that only polls gets more advice."""
+    fault = _fault(case)
+    activity = _activity(fault.state) if fault and fault.state.motion not in AT_WORK else None
+    if activity in BY_ACTIVITY:
         yield Remedy(f"if it should have finished by now, {BY_ACTIVITY[activity]}")
     summary = "if that can take longer than the timeout, 10 minutes with NCCL, let the others wait longer."
-    yield Remedy(summary, "workaround", steps=(setting_step(case, lambda each: each.timeout),))
+    yield Remedy(summary, "workaround", steps=(setting_step(case, lambda framework: framework.timeout),))
 
 
 def _fix_no_progress_seen(case: Case) -> Iterator[Remedy]:
     """Advise a longer or a wider look."""
-    yield from _see_every_node(case)
-    yield from _watch_longer(case)
+    yield from _look_further(case)
     yield Remedy("if it should not take that long, see what that line waits for.")
 
 
 def _fix_stacks_unreadable(case: Case) -> Iterator[Remedy]:
-    """Give the command that may read them. Details: `because`, as `RankStates.unread_because`."""
-    because = case.details.get("because")
+    """Give the command that may read them."""
+    because = _job(case).unread_because
     if because == "no-py-spy":
         yield Remedy("install py-spy beside the doctor, or put it on the PATH.")
     elif because == "no-capability":
@@ -260,8 +279,8 @@ COLLECTIVE_STALLED = Problem(
 )
 RENDEZVOUS_STALLED = Problem(
     code="rendezvous-stalled",
-    title="Every rank has come, and they don't meet",
-    why="They dial different addresses, disagree on their ranks, or can't reach each other.",
+    title="All ranks started, but the rendezvous does not finish",
+    why="They connect to different addresses, disagree on their ranks, or can't reach each other.",
     remedies=[
         Remedy("give every rank the same master address, port and world size, and a rank of its own."),
         Remedy("test the rendezvous: once the job has ended, run this as you ran the job.", commands=("ddpdoctor",)),

@@ -12,8 +12,8 @@ from ddpdoctor.cluster.transport.messages import CallOff, Examined, Tried, Try, 
 from ddpdoctor.cluster.transport.roll_call import Peer
 from ddpdoctor.model.trial import Plan
 from ddpdoctor.plugins.variables import EnvRules
-from ddpdoctor.trial.blame import culprit_first
 from ddpdoctor.trial.conclude import EndedRanks
+from ddpdoctor.trial.ranks_at_fault import culprit_first
 from ddpdoctor.trial.runner import NotTried, new_trial_id
 
 

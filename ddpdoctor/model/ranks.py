@@ -30,6 +30,7 @@ Activity = Literal[
     "exiting",
     "code",
 ]
+WAITS_FOR_RANKS = ("collective", "rendezvous")
 Motion = Literal["advancing", "working", "spinning", "still", "unknown"]
 """advancing: it got through a collective. working: it computes, reads or writes. spinning: it uses a CPU on one line
 and holds the GIL. unknown, of a watched rank on a GPU: it uses a CPU on one line, and may compute or wait for the GPU.
@@ -40,7 +41,7 @@ UnreadBecause = Literal["another-user", "not-permitted", "no-capability", "no-py
 
 DOING: dict[Activity, str] = {
     "collective": "waiting in a collective",
-    "rendezvous": "waiting to meet",
+    "rendezvous": "waiting in the rendezvous",
     "gpu": "waiting for the GPU",
     "batch": "waiting for a batch",
     "lock": "waiting for a lock",
@@ -52,7 +53,7 @@ DOING: dict[Activity, str] = {
     "child": "waiting for a subprocess",
     "compiling": "compiling",
     "exiting": "exiting",
-    "code": "standing",
+    "code": "blocked",
 }
 SIGNS_OF_LIFE: dict[SignOfLife, str] = {
     "cpu": "CPU time",
@@ -121,6 +122,10 @@ class GroupProgress:
     collectives: Tuple[Collective, ...] = ()
     """Those around that one, or else the last few."""
 
+    def collective(self, number: int | None) -> Collective | None:
+        """The collective with this number, if it is known."""
+        return next((call for call in self.collectives if call.number == number), None)
+
 
 @dataclass(frozen=True)
 class GpuView:
@@ -141,7 +146,7 @@ class RankState:
     """None if its stack couldn't be read."""
     motion: Motion = "unknown"
     worker: Optional[StackSummary] = None
-    """Where the DataLoader worker stands that it waits for."""
+    """Where the DataLoader worker is that it waits for."""
     groups: Tuple[GroupProgress, ...] = ()
     on_gpu: bool = False
     """Its collectives return at once, so it waits for them at some later line."""
@@ -157,32 +162,57 @@ class RankState:
     may_return: bool = False
     """The call that it is blocked in may end by itself, as a sleep, a child process or a socket does."""
 
+    @property
+    def activity(self) -> Activity | None:
+        """What its stack shows it doing, or None if that couldn't be read."""
+        return self.place.activity if self.place else None
+
+    @property
+    def blocked_at(self) -> StackSummary | None:
+        """Its DataLoader worker's stack if it waits for a batch, and else its own."""
+        return self.worker or self.place
+
+    @property
+    def has_pending_collective(self) -> bool:
+        """Whether its records have a collective that has not finished."""
+        return any(progress.waits_in is not None for progress in self.groups)
+
+    @property
+    def pending_call(self) -> Collective | None:
+        """That collective, if its records name it."""
+        return next(filter(None, (progress.collective(progress.waits_in) for progress in self.groups)), None)
+
     def describe_life(self) -> str:
         """Its signs of life in words, or ""."""
         return ", ".join(SIGNS_OF_LIFE[sign] for sign in self.signs_of_life)
 
+    def describe_worker(self) -> str:
+        """What its DataLoader worker is doing, in a few words."""
+        return self.worker.describe() if self.worker and self.motion != "working" else "working"
+
     def describe(self) -> str:
         """What it is doing, in a few words."""
-        pending = [each for group in self.groups for each in group.collectives if each.number == group.waits_in]
         if self.process != "alive":
             return self.process
         if self.motion in ("advancing", "spinning"):
             return "advancing" if self.motion == "advancing" else "computing on one line"
-        if self.motion == "working" and not (self.place and self.place.activity in ("batch", "compiling", "sleep")):
+        if self.motion == "working" and self.activity not in ("batch", "compiling", "sleep"):
             return "working"
-        if pending and not (self.place and self.place.call):
-            return f"waiting in {pending[0].name}"
-        if self.place:
-            return self.place.describe()
-        if self.groups:
-            return f"after collective {max(group.issued for group in self.groups)}"
-        if self.is_silent:
-            return "silent"
-        return "timed out" if self.timed_out else "idle, stack not read" if self._is_idle else "stack not read"
+        if self.pending_call and not (self.place and self.place.call):
+            return f"waiting in {self.pending_call.name}"
+        if self.activity == "code" and self.motion == "unknown":
+            return "running or blocked"
+        return self.place.describe() if self.place else self._describe_without_a_stack()
 
-    @property
-    def _is_idle(self) -> bool:
-        return self.motion == "still" and not self.signs_of_life
+    def _describe_without_a_stack(self) -> str:
+        if self.has_pending_collective:
+            return DOING["collective"]
+        if self.groups:
+            last = max(progress.issued for progress in self.groups)
+            return f"between collectives {last} and {last + 1}"
+        if self.is_silent or self.timed_out:
+            return "silent" if self.is_silent else "timed out"
+        return "idle, stack not read" if self.motion == "still" and not self.signs_of_life else "stack not read"
 
 
 @dataclass(frozen=True)
@@ -239,17 +269,22 @@ class RankStates(Section, id="ranks"):
 
     def each(self) -> list[SeenRank]:
         """Every rank with its state."""
-        return [SeenRank(who, same.state) for same in self.states for who in same.ranks]
+        return [SeenRank(who, group.state) for group in self.states for who in group.ranks]
 
     @property
     def is_whole(self) -> bool:
         """Whether nothing says that the job has further ranks."""
-        return not self.has_other_nodes and sum(len(same.ranks) for same in self.states) >= (self.world_size or 0)
+        return not self.has_other_nodes and sum(len(group.ranks) for group in self.states) >= (self.world_size or 0)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether these are the logs or the dumps of a job that timed out or failed."""
+        return self.is_overdue and not self.watched_seconds
 
     @property
     def shows_progress(self) -> bool:
         """Whether any rank was seen to get on with its work."""
-        return any(same.state.motion in AT_WORK for same in self.states)
+        return any(group.state.motion in AT_WORK for group in self.states)
 
     def with_signs_of_life(self) -> list[SeenRank]:
         """The ranks that keep `--on-hang kill` from ending the job."""
@@ -257,11 +292,11 @@ class RankStates(Section, id="ranks"):
 
     def absent(self) -> list[int]:
         """The ranks that were not seen. It is empty unless the size of the job and the others' ranks are known."""
-        seen = {each.who.rank for each in self.each()}
+        seen = {rank.who.rank for rank in self.each()}
         return [] if None in seen else [rank for rank in range(self.world_size or 0) if rank not in seen]
 
     def headline(self) -> str:
-        if any(same.state.motion == "advancing" for same in self.states):
+        if any(group.state.motion == "advancing" for group in self.states):
             return "making progress"
         return f"no collective finished for {duration(self.still_seconds)}" if self.still_seconds else ""
 
@@ -271,11 +306,11 @@ class RankStates(Section, id="ranks"):
         return [f"{numbered('rank', self.absent())}, out of sight" if self.absent() else "the job's other nodes"]
 
     def tables(self) -> Iterable[Table]:
-        """Group the ranks by where they stand. In a long table the largest groups and the smallest are kept."""
+        """Group the ranks by where they are. In a long table the largest groups and the smallest are kept."""
         alike: dict[tuple[tuple[str, ...], ...], list[RankProcess]] = {}
-        for same in self.states:
-            alike.setdefault(tuple(_rows_of(same.state)), []).extend(same.ranks)
-        groups = sorted(alike.items(), key=lambda each: (-len(each[1]), min(who.rank or 0 for who in each[1])))
+        for group in self.states:
+            alike.setdefault(tuple(_rows_of(group.state)), []).extend(group.ranks)
+        groups = sorted(alike.items(), key=lambda item: (-len(item[1]), min(who.rank or 0 for who in item[1])))
         shown = groups if len(groups) <= MAX_ROWS else [*groups[:3], *groups[4 - MAX_ROWS :]]
         rows = [
             ("  its worker" if index else named(ranks), *row)
@@ -285,7 +320,7 @@ class RankStates(Section, id="ranks"):
         if len(shown) < len(groups):
             others = sum(len(ranks) for _, ranks in groups) - sum(len(ranks) for _, ranks in shown)
             rows.append((f"{others} more", f"in {len(groups) - len(shown)} other places", "", ""))
-        return [Table("Where the ranks stand", ("who", "what", "where", ""), tuple(rows))] if rows else []
+        return [Table("Where the ranks are", ("who", "what", "where", ""), tuple(rows))] if rows else []
 
 
 @dataclass(frozen=True)
@@ -313,16 +348,13 @@ def named(ranks: Sequence[RankProcess]) -> str:
 
 def _rows_of(state: RankState) -> Iterator[tuple[str, ...]]:
     """What a state's rank is doing, its line and the source there, and then the same of its worker."""
-    pending = [each for group in state.groups for each in group.collectives if each.number == group.waits_in]
     if state.place and state.motion != "advancing":
         yield state.describe(), state.place.line, _clipped(state.place.source)
-    elif pending and pending[0].location:
-        yield state.describe(), pending[0].location.file_and_line, ""
     else:
-        yield state.describe(), "", ""
+        called_at = state.pending_call and state.pending_call.location
+        yield state.describe(), called_at.file_and_line if called_at else "", ""
     if state.worker and state.motion != "advancing":
-        doing = "working" if state.motion == "working" else state.worker.describe()
-        yield doing, state.worker.line, _clipped(state.worker.source)
+        yield state.describe_worker(), state.worker.line, _clipped(state.worker.source)
 
 
 def _clipped(source: str) -> str:

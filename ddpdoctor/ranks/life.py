@@ -8,10 +8,10 @@ from __future__ import annotations
 import re
 from typing import Sequence
 
-from ddpdoctor.model.ranks import SignOfLife, StackSummary
-from ddpdoctor.model.samples import Sample
+from ddpdoctor.model.ranks import WAITS_FOR_RANKS, Activity, SignOfLife, StackSummary
+from ddpdoctor.model.samples import Dump, Sample
 from ddpdoctor.ranks.motion import BUSY_BYTES_PER_SECOND, MEMORY_NOISE_BYTES, moves_data
-from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, place_of, statement_of
+from ddpdoctor.ranks.places import Stack, place_of, statement_of
 from ddpdoctor.ranks.sources import process_table
 from ddpdoctor.ranks.sources.work import Work, counts_bytes_exactly
 
@@ -32,12 +32,7 @@ def signs_of_life(
 ) -> tuple[SignOfLife, ...]:
     """What shows that a rank is alive, in any of its threads or descendants. What waiting itself costs is left out."""
     activity = place.activity if place else None
-    if activity == "rendezvous" and not moves_data(work):  # The store retries, polls and logs.
-        work = work._replace(file_bytes=0, socket_bytes=0)
-    if spins_for_the_gpu or (activity == "collective" and on_gpu):  # So do NCCL's proxy threads, which have no name.
-        work = work._replace(cpu_seconds=0)
-    elif activity in WAITS_FOR_RANKS:  # Some stores and backends poll.
-        work = work._replace(cpu_seconds=work.cpu_seconds - work.main_cpu_seconds)
+    work = _without_the_cost_of_waiting(work, activity, spins_for_the_gpu or (activity == "collective" and on_gpu))
     polls_to_wait = activity in (*WAITS_FOR_RANKS, "gpu", "batch") or spins_for_the_gpu
     idle_cpu_seconds = max(CPU_NOISE_SECONDS, IDLE_SHARE_OF_A_CPU * work.seconds)
     idle_file_bytes = 0 if counts_bytes_exactly() else BUSY_BYTES_PER_SECOND * work.seconds
@@ -52,6 +47,16 @@ def signs_of_life(
     return tuple(sign for sign, seen in is_seen.items() if seen)
 
 
+def _without_the_cost_of_waiting(work: Work, activity: Activity | None, waits_for_the_gpu: bool) -> Work:
+    if activity == "rendezvous" and not moves_data(work):  # The store retries, polls and logs.
+        work = work._replace(file_bytes=0, socket_bytes=0)
+    if waits_for_the_gpu:  # CUDA spins, and so do NCCL's proxy threads, which have no name.
+        return work._replace(cpu_seconds=0)
+    if activity in WAITS_FOR_RANKS:  # Some stores and backends poll.
+        return work._replace(cpu_seconds=work.cpu_seconds - work.main_cpu_seconds)
+    return work
+
+
 def may_return(pid: int, samples: Sequence[Sample], place: StackSummary | None, source_root: str) -> bool:
     """Whether the call that a process is blocked in may end by itself, as a sleep, a child or a socket does."""
     dump = next((sample.dump for sample in reversed(samples) if sample.dump), None)
@@ -60,14 +65,19 @@ def may_return(pid: int, samples: Sequence[Sample], place: StackSummary | None, 
         return place.activity != "gpu" and bool(dump and place_of(dump.stack).activity == "code")
     if place is None or dump is None or _runs_python(samples):
         return True
-    if place.activity == "lock":
+    return _may_be_woken(pid, dump, place.activity, source_root)
+
+
+def _may_be_woken(pid: int, dump: Dump, activity: Activity, source_root: str) -> bool:
+    """Only of a lock, a prompt and a named pipe can the system tell that nothing will end the wait."""
+    if activity == "lock":
         stacks = (dump.stack, *_working_threads(dump.other_stacks))
         is_a_deadlock = all(_waits_for_its_own_process(stack, source_root) for stack in stacks)
         return not is_a_deadlock or process_table.may_wake_without_its_threads(pid)
-    if place.activity in ("input", "debugger"):
-        reads_data = place.activity == "input" and "input(" not in statement_of(dump.stack[-1], source_root).text
+    if activity in ("input", "debugger"):
+        reads_data = activity == "input" and "input(" not in statement_of(dump.stack[-1], source_root).text
         return reads_data or process_table.may_read_a_terminal(pid)
-    if place.activity == "file":
+    if activity == "file":
         return not process_table.waits_for_a_named_pipe(pid) or process_table.has_children(pid)
     return True
 

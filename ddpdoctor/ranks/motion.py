@@ -1,14 +1,14 @@
-"""Tells from a series of samples of a process whether it advances, works or stands still."""
+"""Tells from a series of samples of a process whether it advances, works or is blocked."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import Literal, Sequence
+from typing import Callable, Literal, NamedTuple, Sequence
 
-from ddpdoctor.model.ranks import GpuView, Motion, StackSummary
+from ddpdoctor.model.ranks import WAITS_FOR_RANKS, GpuView, Motion, StackSummary
 from ddpdoctor.model.samples import Dump, Sample
-from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, place_of, users_frames
+from ddpdoctor.ranks.places import Stack, place_of, users_frames
 from ddpdoctor.ranks.sources.work import Work
 
 BUSY_SHARE_OF_A_CPU = 0.05
@@ -22,6 +22,34 @@ COMPUTE_TOO = ("backward", "DDP's forward", "DDP's constructor", "")
 """The calls in which a rank may be computing, and not yet waiting."""
 WAITS_FOR_A_THREAD = re.compile(r"concurrent/futures/|:(?:join|get|_bootstrap)$")
 """The frames that wait for another thread, and the one with which such a thread's own stack starts."""
+
+
+class Measured(NamedTuple):
+    """What was measured of a process that has not advanced."""
+
+    place: StackSummary
+    dumps: Sequence[Dump]
+    work: Work
+    is_busy: bool
+    """It uses a CPU."""
+    gpu_use: str
+    may_wait_on_gpu: bool
+
+
+# The first rule that holds decides, and without one the process is still.
+MOTION_RULES: Sequence[tuple[str, Motion, Callable[[Measured], bool]]] = (
+    ("imports in the rendezvous", "working", lambda seen: _imports_in_the_rendezvous(seen)),
+    ("the store retries and logs", "still", lambda seen: seen.place.activity == "rendezvous"),
+    ("its GPU computes", "working", lambda seen: seen.gpu_use == "computing"),
+    ("sleeps or polls in a collective", "still", lambda seen: _only_waits_in_a_collective(seen)),
+    ("moves data", "working", lambda seen: seen.place.activity != "collective" and moves_data(seen.work)),
+    ("busy on several lines", "working", lambda seen: seen.is_busy and not _is_on_one_line(seen.dumps)),
+    ("CUDA spins while it waits", "unknown", lambda seen: seen.is_busy and seen.may_wait_on_gpu),
+    ("keeps the GIL", "spinning", lambda seen: seen.is_busy and all(dump.holds_gil for dump in seen.dumps)),
+    ("busy in native code", "working", lambda seen: seen.is_busy),
+    ("its descendants work", "working", lambda seen: _descendants_are_busy(seen.work)),
+    ("on more lines than a poll", "working", lambda seen: _count_places(seen.dumps) > MAX_PLACES_OF_A_WAIT),
+)
 
 
 def has_advanced(before: Sample, after: Sample) -> bool:
@@ -40,7 +68,7 @@ def has_advanced(before: Sample, after: Sample) -> bool:
     if "collective" not in (first.activity, second.activity):
         return False
     if (first.call, first.location) != (second.call, second.location):
-        # With counts that stand still, a backward pass or a call that returns at once was only passed through.
+        # With counts that don't move, a backward pass or a call that returns at once was only passed through.
         return before.counts is None or first.is_point_to_point or second.is_point_to_point
     # On a CPU the main thread sleeps until its collective is done. On a GPU it may poll.
     return old.wakeups != new.wakeups and before.counts is None and not new.uses_cuda
@@ -70,26 +98,16 @@ def motion_of(
 
     This says what the thread that is followed does. A rank that is "still" may yet have `signs_of_life`.
     """
-    if not work.seconds:
-        return "unknown"
     dumps = [sample.dump for sample in samples if sample.dump]
     is_busy = _cpu_seconds(work, place) > BUSY_SHARE_OF_A_CPU * work.seconds
+    if not work.seconds:
+        return "unknown"
     if place is None:
         return "unknown" if is_busy else "still"
-    if place.activity == "rendezvous":  # The store retries and logs while it waits.
-        return "working" if is_busy and _is_importing(dumps) else "still"
-    if gpu and gpu.use == "computing":
-        return "working"
-    if place.activity == "collective":
-        computes = is_busy and (place.call in COMPUTE_TOO or not _is_on_one_line(dumps))  # Some backends poll.
-        return _motion_while_busy(dumps, may_wait_on_gpu) if computes else "still"
-    if moves_data(work):
-        return "working"
-    if is_busy:
-        has_an_idle_gpu = gpu is not None and gpu.use == "idle" and place.activity == "code"
-        return _motion_while_busy(dumps, may_wait_on_gpu and not has_an_idle_gpu)
-    places = {tuple(users_frames(dump.stack)) for dump in dumps}
-    return "working" if _descendants_are_busy(work) or len(places) > MAX_PLACES_OF_A_WAIT else "still"
+    gpu_use = gpu.use if gpu else "unknown"
+    has_an_idle_gpu = gpu_use == "idle" and place.activity == "code"
+    seen = Measured(place, dumps, work, is_busy, gpu_use, may_wait_on_gpu and not has_an_idle_gpu)
+    return next((motion for _, motion, holds in MOTION_RULES if holds(seen)), "still")
 
 
 def share_of_waits(samples: Sequence[Sample]) -> Literal["seldom", "often", "mostly"] | None:
@@ -102,20 +120,23 @@ def share_of_waits(samples: Sequence[Sample]) -> Literal["seldom", "often", "mos
     return "seldom" if share <= SELDOM else "mostly" if share >= MOSTLY else "often"
 
 
-def _motion_while_busy(dumps: Sequence[Dump], may_wait_on_gpu: bool) -> Motion:
-    if not _is_on_one_line(dumps):
-        return "working"
-    if may_wait_on_gpu:
-        return "unknown"  # CUDA spins while it waits, and so looks like torch computing.
-    return "spinning" if all(dump.holds_gil for dump in dumps) else "working"
-
-
 def _is_on_one_line(dumps: Sequence[Dump]) -> bool:
     return len({dump.stack for dump in dumps}) == 1
 
 
-def _is_importing(dumps: Sequence[Dump]) -> bool:
-    return any("importlib._bootstrap" in frame.path for dump in dumps for frame in dump.stack)
+def _count_places(dumps: Sequence[Dump]) -> int:
+    return len({tuple(users_frames(dump.stack)) for dump in dumps})
+
+
+def _imports_in_the_rendezvous(seen: Measured) -> bool:
+    is_importing = any("importlib._bootstrap" in frame.path for dump in seen.dumps for frame in dump.stack)
+    return seen.place.activity == "rendezvous" and seen.is_busy and is_importing
+
+
+def _only_waits_in_a_collective(seen: Measured) -> bool:
+    """Some backends poll, and so keep a CPU busy on one line."""
+    computes = seen.is_busy and (seen.place.call in COMPUTE_TOO or not _is_on_one_line(seen.dumps))
+    return seen.place.activity == "collective" and not computes
 
 
 def _cpu_seconds(work: Work, place: StackSummary | None) -> float:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple, Sequence, Tuple
 
 from ddpdoctor.model.frames import Frame
-from ddpdoctor.model.ranks import Activity, StackSummary
+from ddpdoctor.model.ranks import WAITS_FOR_RANKS, Activity, StackSummary
 from ddpdoctor.ranks.statements import Statement, line_of_breakpoint, statement_at
 
 Stack = Tuple[Frame, ...]
@@ -19,7 +19,6 @@ Stack = Tuple[Frame, ...]
 
 MAX_FRAMES = 80
 WORKER_LOOP = "_worker_loop"
-WAITS_FOR_RANKS = ("collective", "rendezvous")
 
 
 class Rule(NamedTuple):
@@ -70,7 +69,7 @@ SYNCHRONISES = re.compile(r"\.(?:item|cpu|tolist|numpy|cuda|to)\(|synchronize\("
 
 @functools.lru_cache(maxsize=4096)
 def place_of(stack: Stack, on_gpu: bool = False, source_root: str | None = None) -> StackSummary:
-    """Where a stack stands. Its source is read below `source_root`, and not at all without one."""
+    """Summarise a stack. Its source is read below `source_root`, and not at all without one."""
     frames = _own_frames(stack)
     users = max((index for index, frame in enumerate(frames) if _is_users(frame)), default=-1)
     activity, call = _by_frames(frames[users + 1 :])

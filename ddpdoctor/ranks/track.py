@@ -9,11 +9,11 @@ from typing import Any, Callable, Mapping, Sequence
 
 import psutil
 
-from ddpdoctor.model.ranks import GpuView, RankProcess, RankState, StackSummary
+from ddpdoctor.model.ranks import WAITS_FOR_RANKS, GpuView, RankProcess, RankState, StackSummary
 from ddpdoctor.model.samples import Dump, ProcessCounters, Sample
 from ddpdoctor.ranks.life import may_return, signs_of_life
 from ddpdoctor.ranks.motion import has_advanced, motion_of, share_of_waits, usual_stack
-from ddpdoctor.ranks.places import WAITS_FOR_RANKS, is_loading, is_worker, place_of
+from ddpdoctor.ranks.places import is_loading, is_worker, place_of
 from ddpdoctor.ranks.sources import process_table
 from ddpdoctor.ranks.sources.source import FlightRecords, RankStatus
 from ddpdoctor.ranks.sources.work import Machine, WorkSample, sample_work, work_in

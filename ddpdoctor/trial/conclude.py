@@ -10,7 +10,7 @@ from ddpdoctor.model.problem import Match
 from ddpdoctor.model.signature import Tier
 from ddpdoctor.model.trial import Plan, Rank, Trial
 from ddpdoctor.plugins.catalog import Catalog
-from ddpdoctor.trial.blame import ranks_at_fault
+from ddpdoctor.trial.ranks_at_fault import ranks_at_fault
 
 MAX_RANKS_READ = 8
 

@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, Sequence
 from ddpdoctor.model.trial import Rank, stage_order
 from ddpdoctor.process.child import POLL_SECONDS, ChildProcess
 from ddpdoctor.process.target import Timeouts, timeout_by_stage
-from ddpdoctor.trial.blame import SOLITARY_STAGES, culprit_first
+from ddpdoctor.trial.ranks_at_fault import SOLITARY_STAGES, culprit_first
 
 LAUNCHER = -1
 GRACE_SECONDS = 0.2

@@ -149,6 +149,12 @@ def test_of_two_ranks_in_different_collectives_neither_is_named(tmp_path):
 
 
 @matrix
+def test_a_rank_that_waits_in_its_subgroup_for_a_member_that_skipped_the_call_is_not_named(tmp_path):
+    with Job(torchrun("subgroup-skipped", 2), tmp_path) as job:
+        assert verdict(job.ready().attach())[:2] == ("collective-mismatch", [])
+
+
+@matrix
 def test_a_mismatch_in_a_subgroup_takes_the_flight_recorder(tmp_path):
     with Job(under_run(torchrun("subgroup-mismatch", 3, ranks=4)), tmp_path) as job:
         assert verdict(job.ready(4).attach())[:2] == ("collective-mismatch", [])
@@ -307,7 +313,7 @@ def test_after_cancelling_it_says_where_each_rank_stood(tmp_path):
         job.process.terminate()
         assert job.finish() != 0
         assert verdict(job.hang_report()) == ("rank-stuck", [2], line_of("input"))
-        assert "Where the ranks stand" in job.output
+        assert "Where the ranks are" in job.output
 
 
 @matrix

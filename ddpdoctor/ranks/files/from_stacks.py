@@ -11,8 +11,8 @@ from typing import Sequence
 from ddpdoctor.logs.parsed_log import ParsedLog
 from ddpdoctor.logs.ranks import RankId, RankKind
 from ddpdoctor.logs.stack_text import TextDump
-from ddpdoctor.model.ranks import RankProcess, RankState, RankStates, SeenRank, by_state
-from ddpdoctor.ranks.places import WAITS_FOR_RANKS, Stack, choose_stack, is_loading, is_worker, place_of
+from ddpdoctor.model.ranks import WAITS_FOR_RANKS, RankProcess, RankState, RankStates, SeenRank, by_state
+from ddpdoctor.ranks.places import Stack, choose_stack, is_loading, is_worker, place_of
 from ddpdoctor.ranks.sources.py_spy import place_in_job
 
 NAMES_A_RANK = re.compile(r"(?i)(?<![a-z_-])(?<!local )(?<!node )(?:--)?(?:global.)?rank[ _=:#-]{0,2}(\d{1,7})\b")

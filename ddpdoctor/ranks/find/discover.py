@@ -14,10 +14,11 @@ from ddpdoctor.launchers.command import PYTHON, program_name
 from ddpdoctor.launchers.job_ids import local_job_id
 from ddpdoctor.launchers.rank_variables import slot_in
 from ddpdoctor.model.errors import UsageError
+from ddpdoctor.model.ranks import WAITS_FOR_RANKS
 from ddpdoctor.model.samples import Dump
 from ddpdoctor.model.words import count
 from ddpdoctor.ranks.find.jobs import LAUNCHERS, Candidate, RunningJob, jobs_among
-from ddpdoctor.ranks.places import WAITS_FOR_RANKS, is_worker, place_of
+from ddpdoctor.ranks.places import is_worker, place_of
 from ddpdoctor.ranks.sources import py_spy
 from ddpdoctor.ranks.sources.process_table import GROUP_THREADS, connections_of, has_children, namespace, thread_names
 from ddpdoctor.util.sockets import loopback_address

@@ -1,5 +1,6 @@
 """Which rank a hang is the fault of, from the ranks' records."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -7,8 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpdoctor import GpuView, GroupProgress, RankState
+from ddpdoctor.model.serialize import to_json
+from ddpdoctor_checks.hangs import certainty
 from ddpdoctor_checks.hangs.progress import job_makes_progress
+from ddpdoctor_checks.hangs.rules import RULES
 from tests.lab.cases import Fires, Quiet, each, remedies
+from tests.lab.doctor import ROOT
 from tests.lab.facts import machine
 from tests.lab.ranks import BACKWARD, BARRIER, at, called, job
 
@@ -92,6 +97,11 @@ IN_SUBGROUP = at(14, call="all_reduce", source="dist.all_reduce(x, group=pair)")
 BLAME = {
     "two in different calls": ([at(14, call="broadcast"), BACKWARD], "collective-mismatch", ()),
     "two with uneven batches": ([BARRIER, BACKWARD], "uneven-batches", ()),
+    "two are shutting down, with no loop in sight": (
+        [*[at(30, call="destroy_process_group")] * 2, at(40, call="backward")],
+        "uneven-batches",
+        (2,),
+    ),
     "three ways": ([at(14, call="broadcast"), BACKWARD, at(16, call="barrier")], "collective-mismatch", ()),
     "most have finished": ([at(30, "exiting"), at(30, "exiting"), BACKWARD], "uneven-batches", (2,)),
     "most may have crashed": ([GONE, GONE, BACKWARD], "rank-exited", ()),
@@ -165,6 +175,60 @@ BLAME = {
 def test_a_rank_is_named_only_where_the_evidence_singles_it_out(states, code, ranks):
     (finding,) = job_makes_progress(machine(job(*states)))
     assert (finding.code, finding.ranks) == (code, ranks)
+
+
+TIMED_OUT, AFTERWARDS = RankState(timed_out=True), {"watched_seconds": 0.0, "is_overdue": True}
+BY_RULE = {
+    "stopped": job(BACKWARD, replace(ASLEEP, process="stopped")),
+    "calls-differ": job(counted(BACKWARD, called(9)), counted(BACKWARD, called(9, "barrier"))),
+    "at-work": job(EVALUATING, BARRIER),
+    "blocked-but-alive": job(POLLING, BARRIER),
+    "blocked": job(LOCKED, BARRIER),
+    "alive": job(RankState(signs_of_life=("cpu",)), BARRIER),
+    "behind-at-a-timeout": job(
+        counted(TIMED_OUT, called(9)), counted(RankState(), GroupProgress("0", 8)), **AFTERWARDS
+    ),
+    "behind": job(counted(BACKWARD, called(9)), counted(RankState(), GroupProgress("0", 8))),
+    "silent": job(TIMED_OUT, RankState(is_silent=True), **AFTERWARDS),
+    "outlasts-the-rest": job(at(30, "exiting"), at(30, "exiting"), BACKWARD),
+    "exited": job(GONE, BACKWARD),
+    "at-a-prompt": job(at(12, "input"), ASLEEP),
+    "slow": job(replace(ADVANCING, waits="mostly"), replace(ADVANCING, waits="seldom")),
+    "no-stacks": job(RankState(), RankState()),
+    "all-blocked": job(LOCKED, LOCKED, is_overdue=True),
+    "no-progress": job(ASLEEP, ASLEEP),
+    "rendezvous-incomplete": job(MEETING, None),
+    "in-the-rendezvous": job(MEETING, MEETING),
+    "groups-differ": job(*BLAME["one skipped its subgroup's call"][0]),
+    "lines-differ": job(BARRIER, BACKWARD),
+    "damaged-gpu": job(on_gpu(ITEM, "waiting"), on_gpu(ITEM, "waiting", "has fallen off the bus")),
+    "all-wait": job(BACKWARD, BACKWARD),
+}
+TABLE = [rule for rules in RULES.values() for rule in rules]
+
+
+@pytest.mark.parametrize("name", [rule.name for rule in TABLE])
+def test_each_rule_decides_some_job_and_the_finding_names_it(name):
+    (finding,) = job_makes_progress(machine(BY_RULE[name]))
+    assert to_json(finding)["rule"] == name
+
+
+@pytest.mark.parametrize("rule", TABLE, ids=lambda rule: rule.name)
+def test_a_rule_that_can_make_an_error_has_a_hang_for_its_problem(rule):
+    assert rule.problem.is_hang == (rule.is_certain is not certainty.never)
+
+
+def test_the_manual_has_the_rules_in_their_order():
+    manual = (ROOT / "docs/hangs.md").read_text().partition("| Rule |")[2]
+    assert re.findall(r"^\| `(.+?)` \| `(.+?)`", manual, re.MULTILINE) == [
+        (rule.name, rule.problem.code) for rule in TABLE
+    ]
+
+
+def test_on_a_gpu_a_mismatch_is_not_put_at_the_line_where_the_rank_is_now():
+    states = [counted(ITEM, called(9, name)) for name in ("all_reduce", "all_reduce", "barrier")]
+    (finding,) = job_makes_progress(machine(job(*states)))
+    assert finding.location is None
 
 
 @pytest.mark.parametrize("states", [[LOADING, LOADING], [ITEM, ITEM]])

@@ -119,7 +119,8 @@ def train(rank):
         if SCENARIO == "size":
             is_odd = step == BAD_STEP and rank == CULPRIT
             dist.all_reduce(torch.ones((3 if is_odd else 6) << 20, device=DEVICE))  # at: size
-        if group is not None and rank > 0:
+        skips_its_group = SCENARIO == "subgroup-skipped" and step == BAD_STEP and rank == CULPRIT
+        if group is not None and rank > 0 and not skips_its_group:
             dist.all_reduce(torch.ones(1, device=DEVICE), group=group)
         model(batch.to(DEVICE)).sum().backward()  # at: one-batch-more
     dist.barrier()  # at: one-batch-less

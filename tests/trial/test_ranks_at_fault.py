@@ -6,7 +6,7 @@ import pytest
 
 from ddpdoctor import Rank, Trial
 from ddpdoctor.model.serialize import to_json
-from ddpdoctor.trial.blame import culprit_first, ranks_at_fault
+from ddpdoctor.trial.ranks_at_fault import culprit_first, ranks_at_fault
 from tests.lab.doctor import examine, sabotage
 
 RANK_1 = {"if": {"RANK": "1"}}
