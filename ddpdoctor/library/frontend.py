@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ddpdoctor.model.frontend import Frontend, Role
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.remedy import Change
-from ddpdoctor.output.files import format_of, path_for_node, write_atomically
+from ddpdoctor.output.files import path_for_node
 from ddpdoctor.output.text import one_line, printable
 from ddpdoctor.util.sockets import port_is_taken
 
@@ -74,10 +74,9 @@ class PreflightFrontend(Frontend):
     def show(self, report: Report, role: Role, case: Case) -> None:
         path = path_for_node(self.report_path, role, self.job.node_rank)
         if path is not None:
-            from ddpdoctor.model.serialize import to_json
-            from ddpdoctor.output.formats import render
+            from ddpdoctor.output.delivery import Destination
 
-            write_atomically(path, render(to_json(report), format_of(path) or "json"))
+            Destination(sys.stderr, path=path).save(report)
         if role is not Role.FOLLOWER:
             self.print_report(report)
 

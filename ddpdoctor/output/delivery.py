@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import json
 import sys
 from dataclasses import dataclass, replace
 from typing import IO, Any, Iterable
@@ -10,8 +12,10 @@ from ddpdoctor.model.frontend import Role
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.problem import Finding
 from ddpdoctor.model.report import Report
-from ddpdoctor.model.serialize import to_json
+from ddpdoctor.model.serialize import from_json, to_json
 from ddpdoctor.output.files import format_of, path_for_node, write_atomically
+from ddpdoctor.output.terminal import write_findings, write_report
+from ddpdoctor.output.text import printable, verdict_sentence
 
 DOCUMENT_FORMATS = ("json", "markdown")
 
@@ -43,8 +47,6 @@ class Destination:
             if self.takes_stdout:
                 write_utf8(self._render(report, document, self.format), self.stdout)
             elif text_to:
-                from ddpdoctor.output.terminal import write_report
-
                 write_report(report, text_to, self.verbose)
 
     def save(self, report: Report, document: dict[str, Any] | None = None) -> None:
@@ -55,8 +57,6 @@ class Destination:
     def deliver_as_node(self, report: Report, role: Role, job: Job) -> None:
         """Deliver one node's copy of the job's report. Where a launcher gathers all output, only node 0 prints it."""
         if role is Role.FOLLOWER and job.output_is_gathered:
-            from ddpdoctor.output.text import printable, verdict_sentence
-
             line = f"ddpdoctor, node {job.node_rank}: {verdict_sentence(report)} Node 0 has the report."
             print(printable(line), file=sys.stderr)
         else:
@@ -65,8 +65,6 @@ class Destination:
     def deliver_advice(self, findings: Iterable[Finding], job: Job) -> None:
         """Print a node's own findings where `deliver_as_node` prints no report on it."""
         if job.output_is_gathered:
-            from ddpdoctor.output.terminal import write_findings
-
             write_findings(findings, sys.stderr, self.verbose)
 
     def for_node(self, role: Role, job: Job) -> Destination:
@@ -74,9 +72,18 @@ class Destination:
         return replace(self, path=path_for_node(self.path, role, job.node_rank))
 
     def _render(self, report: Report, document: dict[str, Any] | None, format: str | None) -> str:
-        from ddpdoctor.output.formats import render
+        """The report as markdown, as text, or else as JSON."""
+        from ddpdoctor.output.markdown import to_markdown
+        from ddpdoctor.output.redact import redact
 
-        return render(document or to_json(report), format or "json", self.redact, self.verbose)
+        document = document or to_json(report)
+        document = redact(document) if self.redact else document
+        if format == "markdown":
+            return to_markdown(from_json(Report, document))
+        if format == "text":
+            write_report(from_json(Report, document), text := io.StringIO(), self.verbose)
+            return text.getvalue()
+        return json.dumps(document, indent=2) + "\n"
 
 
 def write_utf8(text: str, stream: Any) -> None:

@@ -17,8 +17,8 @@ GENERIC_NAMES = frozenset(
 )
 # Advice needs these words, as in `max_split_size_mb`. In a path they are names.
 ALSO_WORDS = frozenset(
-    """agent build cache checkpoint client dataset driver idle job jobs launcher mark max memory network none page
-    project ray service storage triton unknown will""".split()  # noqa: SIM905
+    """agent batch build cache checkpoint client dataset driver idle job jobs launcher mark max memory network none
+    page project ray service storage triton unknown will""".split()  # noqa: SIM905
 )
 BEFORE_A_NAME = r"(?i)(?:://|(?:name|address|user) '|addr[= ]|(?:user|name|host)=)$"
 AFTER_A_NAME = r":\d{4,5}\b|:\d+:\d"
@@ -35,14 +35,14 @@ class KnownNames:
 
     def add(self, kind: NameKind, name: str) -> None:
         """Remember a name, and for a host also its short one. A public host or an alias is none."""
-        if is_private_host(name) and not name.startswith("<"):
-            name = name.lstrip("_")
-            for spelling in (name, name.partition(".")[0]) if kind == "host" else (name,):
-                first_word = ALIAS_OR_WORD.match(spelling)
-                if spelling:
-                    self._kinds.setdefault(spelling.lower(), kind)
-                if first_word and len(spelling) <= MAX_LENGTH:
-                    self._lengths_by_first_word.setdefault(first_word[0].lower(), set()).add(len(spelling))
+        name = name.lstrip("_")
+        if not name or name.startswith("<") or not is_private_host(name):
+            return
+        for spelling in (name, name.partition(".")[0]) if kind == "host" else (name,):
+            self._kinds.setdefault(spelling.lower(), kind)
+            first_word = ALIAS_OR_WORD.match(spelling)
+            if first_word and len(spelling) <= MAX_LENGTH:
+                self._lengths_by_first_word.setdefault(first_word[0].lower(), set()).add(len(spelling))
 
     def kind_of(self, name: str) -> NameKind | None:
         return self._kinds.get(name.lower())

@@ -85,16 +85,11 @@ def _finding(finding: Finding) -> str:
 
 
 def _trials(report: Report) -> Iterator[str]:
-    rows = [
-        (
-            SIGNS["passed" if trial.passed else "failed"],
-            trial.change.describe() if trial.change else "",
-            trial.summary(),
-        )
-        for trial in report.trials
-    ]
-    if rows:
-        yield table(("", "Change", "Result"), rows)
+    rows = []
+    for trial in report.trials:
+        change = trial.change.describe() if trial.change else ""
+        rows.append((SIGNS["passed" if trial.passed else "failed"], change, trial.summary()))
+    yield table(("", "Change", "Result"), rows)
     for rank in report.trials[0].culprits()[:2] if report.trials else ():
         yield fenced([words.rank_title(rank), rank.stack or rank.error])
 

@@ -22,7 +22,7 @@ HOST_KEYS = frozenset({"host", "hostname", "fqdn", "master_addr", "pet_master_ad
 USER_KEYS = frozenset({"user", "username"})
 HIDDEN_KEYS = frozenset({"serial", "cmdline", "arguments"})
 # Their values come from a fixed vocabulary.
-FIXED_KEYS = frozenset({"code", "severity", "status", "verdict", "kind", "proof", "outcome", "stage", "failed_stage"})
+FIXED_KEYS = {"code", "severity", "status", "verdict", "kind", "proof", "outcome", "stage", "failed_stage", "activity"}
 # A Problem or a check declares these, so a word in them is never a user's or a host's name.
 DECLARED_FIELDS = frozenset({("findings", "title"), ("findings", "why"), ("subjects", "title"), ("tool", "command")})
 
@@ -86,7 +86,7 @@ class Redactor:
     def _text(self, text: str, key: str = "", parent: str = "") -> str:
         if key in FIXED_KEYS and re.fullmatch("[a-z0-9-]*", text):
             return text
-        kind = self._known.kind_of(text) if key in HOST_KEYS | USER_KEYS else None
+        kind = self._known.kind_of(text) if text and key in HOST_KEYS | USER_KEYS else None
         if kind:
             return self._alias(kind, text)
         text = DEVICE_IDS.sub(lambda found: self._alias("gpu", found[0]), text)

@@ -43,6 +43,7 @@ REFERENCE = (
     r"\$(?:[A-Z][A-Z_]*\d?|[a-z]+_[a-z_]+|token|password|env:\w+)|\$[{(].*|\{\{?[\w.\[\]()'\"]*\}{0,2}|%\w+%|%s"
     r"|<[^<>]*>?|[*.…]+|None|True|False|null|true|false|str|bytes|bool|int|lambda|await|not|VALUE(?:,\.\.\.)?"
 )
+# Tokens whose issuers give them a known start.
 SHAPES = (
     r"(?<![\w-])(?:(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_live_|xox[abeprs]-|wandb_v1_|nvapi-|pypi-AgE|npm_"
     r"|dckr_pat_|gsk_|AIza|ya29\.)(?=[a-z_-]{0,40}[A-Z0-9]|[a-z]{24})[\w-]{16,}"
@@ -69,6 +70,7 @@ CREDENTIALS = {
     "/services/t": r"/services/(T[A-Z0-9]{6,12}/B[A-Z0-9]{6,12}/\w+)",
     "/bot": r"/bot(\d{6,12}:[\w-]{20,})",
     "private key": r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\n){0,9}([\w+/=]{16,}(?:(?:\s|\\n){1,9}[\w+/=]+)*)",
+    **dict.fromkeys(SHAPE_CUES.split(), SHAPES),
 }
 # Commands that take a secret after a flag whose name doesn't say so.
 SECRET_FLAGS = {
@@ -119,7 +121,8 @@ def _hide(text: str, own_secrets: list[str]) -> str:
 def _secrets_in(text: str, own_secrets: list[str]) -> Iterator[Span]:
     """Ask each finder whose cue is in the text."""
     lowered = text.lower()
-    for cues, find in FINDERS:
+    finders = {_after_names: CUES, _in_urls: ["://"], _in_commands: SECRET_FLAGS, _cut_off_from_its_name: ["…"]}
+    for find, cues in finders.items():
         if any(cue in lowered for cue in cues):
             yield from find(text)
     for cue, pattern in CREDENTIALS.items():
@@ -294,22 +297,8 @@ def _words_from(text: str, position: int) -> Iterator[tuple[int, str]]:
         yield gap.end(), text[start:position]
 
 
-def _by_shape(text: str) -> Iterator[Span]:
-    """Find the tokens whose issuers give them a known start."""
-    return (found.span() for found in re.finditer(SHAPES, text))
-
-
 def _cut_off_from_its_name(text: str) -> Iterator[Span]:
     """Find a random word at the start of a line's excerpt, since whatever named it is gone."""
     for found in re.finditer(r"…[^\s…]*", text):
         words = re.compile(r"[\w+/-]+").finditer(text, *found.span())
         yield from (word.span() for word in words if _looks_random(word[0]))
-
-
-FINDERS = (
-    (CUES, _after_names),
-    (("://",), _in_urls),
-    (tuple(SECRET_FLAGS), _in_commands),
-    (tuple(SHAPE_CUES.split()), _by_shape),
-    (("…",), _cut_off_from_its_name),
-)
