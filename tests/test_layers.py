@@ -37,7 +37,7 @@ def may_import(importer, imported, layer_of):
     if len(imported) == 1 or imported[1] not in layer_of:  # The root's names come from the top layer.
         return False
     if importer[1] != imported[1]:
-        return layer_of[imported[1]] < layer_of[importer[1]]
+        return imported[1] == "inside" or layer_of[imported[1]] < layer_of[importer[1]]
     return importer[1:3] != ["cluster", "transport"] or imported[1:3] == ["cluster", "transport"]
 
 

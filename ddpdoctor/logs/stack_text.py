@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Iterable
 
+from ddpdoctor.inside.hook._ddpdoctor_whose_code import from_py_spys_text
 from ddpdoctor.model.frames import Frame
 
 MAX_FRAMES = 800
@@ -18,14 +19,6 @@ VARIABLE = re.compile(r"(\w{1,40}): (\d{1,7})$")
 HANDLED_THREAD = re.compile(r"(?:(?:Current t|T)hread 0x\w+.{0,40}|Stack) \(most recent call first\):")
 HANDLED_FRAME = re.compile(r'File "(.{1,500})", line (\d{1,9}|\?+) in (\S+)')
 CRASH = re.compile(r"Fatal Python error|Windows fatal exception")
-# py-spy shortens a path to its package, so only the name tells a library.
-LIBRARY = re.compile(
-    r"(?:threading|queue|selectors|subprocess|socket|ssl|runpy|contextlib|functools|pdb|bdb|cmd|getpass|shutil|gzip"
-    r"|pickle|genericpath|pathlib|zipfile|tarfile|tempfile)\.py$"
-    r"|(?:multiprocessing|concurrent|asyncio|importlib|logging|http|urllib\d?|json|re|requests|httpx|httpcore|filelock"
-    r"|torch\w*|(?:pytorch_)?lightning\w*|transformers|accelerate|deepspeed|datasets|huggingface_hub|peft|trl|tqdm"
-    r"|numpy|pandas|PIL|fsspec|wandb|hydra|click|fire|ray|triton|mm(?:cv|engine))[/\\]"
-)
 
 
 @dataclass
@@ -138,6 +131,6 @@ def _frame_in(text: str) -> Frame | None:
         )
         return Frame(path, int(found[2]) if found[2].isdecimal() else 0, found[3])
     if found := SPIED_FRAME.match(text):
-        path = f"<library>/{found[2]}" if LIBRARY.match(found[2]) else found[2]
+        path = from_py_spys_text(found[2])
         return Frame(path, int(found[3]), function_name(found[1]))
     return None

@@ -83,7 +83,7 @@ def place_of(stack: Stack, on_gpu: bool = False, source_root: str | None = None)
         location, source = frame.location, statement_of(frame, source_root).text
     # Finding a frame's loops means parsing its file, which only the waits in a collective are compared by.
     has_loops = activity == "collective"
-    kept = tuple(_stack_frame(each, source_root if has_loops else None) for each in frames[-MAX_FRAMES:])
+    kept = tuple(_with_its_loops(frame, source_root if has_loops else None) for frame in frames[-MAX_FRAMES:])
     return StackSummary(activity or "code", call, location, source, stack=kept)
 
 
@@ -149,7 +149,7 @@ def _by_statement(text: str, on_gpu: bool) -> Activity | None:
     return next((activity for activity, pattern in STATEMENT_RULES if re.search(pattern, text)), None)
 
 
-def _stack_frame(frame: Frame, source_root: str | None) -> Frame:
+def _with_its_loops(frame: Frame, source_root: str | None) -> Frame:
     is_torchs = "/torch/" in frame.posix_path and not _is_users(frame)
     loops = () if is_torchs else statement_of(frame, source_root).loops
     return replace(frame, loops=tuple((loop.first, loop.last) for loop in loops if loop.is_for_every_rank))

@@ -40,7 +40,7 @@ def statement_at(path: str, line: int) -> Statement:
         return Statement(lines[line - 1].strip()[:MAX_STATEMENT_LENGTH] if 0 < line <= len(lines) else "")
     loops: list[Loop] = []
     is_for_every_rank = True
-    while inner := next((each for each in _statements_in(node) if each.lineno <= line <= _last_line(each)), None):
+    while inner := next((part for part in _statements_in(node) if part.lineno <= line <= _last_line(part)), None):
         node = inner
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
             loops, is_for_every_rank = [], True
@@ -52,7 +52,7 @@ def statement_at(path: str, line: int) -> Statement:
 
 
 def line_of_breakpoint(path: str, line: int) -> int:
-    """The line of the call that opened a debugger which stands at `line`. Before Python 3.13 that is the next one."""
+    """The line of the call that opened a debugger which is at `line`. Before Python 3.13 that is the next one."""
     lines, _ = _parsed(path)
     written = [number for number, text in enumerate(lines[:line], 1) if text.strip() and text.strip()[0] != "#"]
     calls = [number for number in written[-2:] if re.search(r"\b(?:breakpoint|set_trace)\(", lines[number - 1])]
@@ -80,7 +80,7 @@ def _parsed(path: str) -> tuple[list[str], ast.AST | None]:
 def _statements_in(node: ast.AST) -> list[ast.stmt]:
     """The statements directly in a node's bodies, with those of its `except` and `case` clauses."""
     parts = [*getattr(node, "handlers", ()), *getattr(node, "cases", ()), node]
-    return [each for part in parts for each in ast.iter_child_nodes(part) if isinstance(each, ast.stmt)]
+    return [child for part in parts for child in ast.iter_child_nodes(part) if isinstance(child, ast.stmt)]
 
 
 def _last_line(node: ast.stmt) -> int:
@@ -89,6 +89,6 @@ def _last_line(node: ast.stmt) -> int:
 
 def _text(lines: list[str], node: ast.stmt) -> str:
     """A statement on one line, without its body."""
-    last = min([_last_line(node), *(max(node.lineno, each.lineno - 1) for each in _statements_in(node))])
-    code = (each.strip() for each in lines[node.lineno - 1 : last])
-    return " ".join(each for each in code if each and each[0] != "#")[:MAX_STATEMENT_LENGTH]
+    last = min([_last_line(node), *(max(node.lineno, inner.lineno - 1) for inner in _statements_in(node))])
+    code = (text.strip() for text in lines[node.lineno - 1 : last])
+    return " ".join(text for text in code if text and text[0] != "#")[:MAX_STATEMENT_LENGTH]

@@ -14,6 +14,7 @@ from typing import Any, Callable
 
 hook: Any = sys.modules.get("_ddpdoctor_hook")
 doctor: Any = hook and hook.load_beside("_ddpdoctor_doctor")
+whose_code: Any = hook and hook.load_beside("_ddpdoctor_whose_code")
 
 PYTHONS_OWN = (os.path.dirname(os.__file__), os.path.join(sys.prefix, "bin"), os.path.join(sys.prefix, "Scripts"))
 """The standard library, and the stubs that pip makes, such as bin/torchrun or Scripts/torchrun.exe/__main__.py."""
@@ -104,11 +105,11 @@ def users_line() -> tuple[dict[str, Any] | None, list[str]]:
     while frame:
         path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
         # typing_extensions has the decorator of torch's deprecated functions.
-        if module.startswith(PACKAGE) or module == "typing_extensions" or _is_in(path, hook.HERE):
+        if module.startswith(PACKAGE) or module == "typing_extensions" or whose_code.is_in(path, hook.HERE):
             pass
         elif "site-packages" in path or "dist-packages" in path or module.partition(".")[0] == "torch":
             modules.append(getattr(frame.f_globals.get("__spec__"), "name", module))  # Also under `python -m`.
-        elif not (path.startswith("<") or _is_in(path, *PYTHONS_OWN)):
+        elif whose_code.is_users(path, PYTHONS_OWN):
             return {"path": os.path.abspath(path), "line": frame.f_lineno, "function": frame.f_code.co_name}, modules
         frame = frame.f_back
     return None, modules
@@ -117,9 +118,3 @@ def users_line() -> tuple[dict[str, Any] | None, list[str]]:
 def packages_of(modules: list[str]) -> list[str]:
     """The packages of these modules, in order, besides torch."""
     return [name for name in dict.fromkeys(module.partition(".")[0] for module in modules) if name != "torch"]
-
-
-def _is_in(path: str, *folders: str) -> bool:
-    """Whether a file is below one of the folders. Windows spells the same folder both Lib and lib."""
-    file = os.path.normcase(os.path.abspath(path))
-    return any(file.startswith(os.path.normcase(os.path.join(folder, ""))) for folder in folders)

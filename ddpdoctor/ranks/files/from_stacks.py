@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
 from dataclasses import replace
 from typing import Sequence
 
 from ddpdoctor.logs.parsed_log import ParsedLog
 from ddpdoctor.logs.ranks import RankId, RankKind
 from ddpdoctor.logs.stack_text import TextDump
+from ddpdoctor.model.majority import odd_ones_out
 from ddpdoctor.model.ranks import WAITS_FOR_RANKS, RankProcess, RankState, RankStates, SeenRank, by_state
 from ddpdoctor.ranks.places import Stack, choose_stack, is_loading, is_worker, place_of
 from ddpdoctor.ranks.sources.py_spy import place_in_job
@@ -34,14 +34,14 @@ def from_stacks(dumps: Sequence[tuple[RankProcess, Stack, bool | None]]) -> list
     """
     workers = [place_of(stack) for _, stack, _ in dumps if is_worker(stack) and is_loading(stack)]
     of_ranks = {who: (place_of(stack), is_running) for who, stack, is_running in dumps if _is_a_ranks(stack)}
-    lines = Counter(place.line for place, _ in of_ranks.values())
+    elsewhere = set(odd_ones_out({who: place.line for who, (place, _) in of_ranks.items()}))
     has_a_wait = any(place.activity in WAITS_FOR_RANKS for place, _ in of_ranks.values())
     loading = [who for who, (place, _) in of_ranks.items() if place.activity == "batch"]
     has_its_worker = len(loading) == 1 and len({place.line for place in workers}) == 1
     seen = []
     for who, (place, is_running) in of_ranks.items():
-        # A rank that waits for a GPU stands on a plain line, and spins.
-        is_with_most = not has_a_wait and len(of_ranks) > lines[place.line] > len(of_ranks) / 2
+        # A rank that waits for a GPU is on a plain line, and spins.
+        is_with_most = not has_a_wait and elsewhere and who not in elsewhere
         on_gpu = place.activity in ("code", "gpu") and bool(is_running or is_with_most)
         worker = workers[0] if has_its_worker and who in loading else None
         seen.append(SeenRank(who, RankState(place=place, worker=worker, on_gpu=on_gpu)))
