@@ -113,11 +113,11 @@ def test_installed_elsewhere_it_does_its_main_jobs(sources, version, source, tmp
 
 
 def lowest_releases():
-    """The oldest release of each dependency that Python 3.8 admits."""
+    """The oldest release of each dependency that Python 3.8 admits, and an old rich, which is used if it is there."""
     requirements = [Requirement(line) for line in needs.dependencies()]
     wanted = [found for found in requirements if not found.marker or found.marker.evaluate({"python_version": "3.8"})]
     bounds = [(found.name, bound) for found in wanted for bound in found.specifier if bound.operator == ">="]
-    return [f"{name}=={bound.version}" for name, bound in bounds]
+    return ["rich==9.0.0", *(f"{name}=={bound.version}" for name, bound in bounds)]
 
 
 def digests_of_files(folder):

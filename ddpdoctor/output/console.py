@@ -1,44 +1,26 @@
-"""rich, set up to take text as it is. Importing it takes 25 ms, so only what is about to print imports this module."""
+"""Wraps, aligns and writes text with rich, or without colours where Python 3.8 to 3.10 has no usable rich.
+
+pip can't add rich there and replace nothing: a new one upgrades Pygments, and a cap downgrades a rich that is there.
+"""
 
 from __future__ import annotations
 
-import io
+import textwrap
 from typing import IO, Iterator, Sequence
 
-from rich.console import Console
-from rich.text import Text
+__all__ = ["aligned", "wrapped", "write_lines"]
 
+try:
+    from ddpdoctor.output.rich_console import aligned, wrapped, write_lines
+except ImportError:
 
-class PlainConsole(Console):
-    """Reads no markup or emoji code in text, highlights nothing, and writes to its stream in a notebook too."""
+    def wrapped(paragraph: str, width: int) -> list[str]:
+        return textwrap.wrap(paragraph, width, break_long_words=False, break_on_hyphens=False) or [""]
 
-    def __init__(self, stream: IO[str], width: int | None = None) -> None:
-        super().__init__(file=stream, width=width, markup=False, emoji=False, highlight=False, force_jupyter=False)
+    def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
-    def on_broken_pipe(self) -> None:
-        """Do nothing. rich would discard standard output and exit, and under `preflight()` the process is the job."""
-
-
-# It lays text out, and is so wide that it cuts no table.
-_LAYOUT = PlainConsole(io.StringIO(), width=100_000)
-
-
-def wrapped(paragraph: str, width: int) -> list[str]:
-    """Break a paragraph at spaces. A word that is too long for a line, such as a path, stays whole."""
-    return [line.plain.rstrip() for line in Text(paragraph, overflow="ignore").wrap(_LAYOUT, width)]
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Yield the lines of a table, each column as wide as its cells."""
-    from rich.table import Table
-
-    table = Table.grid(padding=(0, 2, 0, 0))
-    for row in rows:
-        table.add_row(*map(Text, row))
-    for line in _LAYOUT.render_lines(table, _LAYOUT.options, pad=False):
-        yield "".join(segment.text for segment in line).rstrip()
-
-
-def write_lines(lines: Sequence[Sequence[tuple[str, str]]], stream: IO[str]) -> None:
-    """Write lines of (text, style) parts, and neither wrap nor crop any."""
-    PlainConsole(stream).print(Text("\n").join(Text.assemble(*line) for line in lines), soft_wrap=True)
+    def write_lines(lines: Sequence[Sequence[tuple[str, str]]], stream: IO[str]) -> None:
+        stream.writelines("".join(text for text, _ in line) + "\n" for line in lines)
+        stream.flush()

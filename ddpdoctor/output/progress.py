@@ -50,22 +50,16 @@ class Progress:
     def _animate(self, stream: IO[str]) -> None:
         if self._stop.wait(FRAME_SECONDS):  # Work that is quick shows nothing, and no work waits for the imports.
             return
-        from rich.live import Live
-        from rich.spinner import Spinner
-        from rich.text import Text
-
-        from ddpdoctor.output.console import PlainConsole
-
-        console, spinner = PlainConsole(stream), Spinner("line")
-        with Live(
-            spinner, console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
-        ) as live:
-            console.show_cursor(True)  # Live hides it, and a process that is killed or suspended would leave it so.
+        try:
+            from ddpdoctor.output.rich_console import status_line
+        except ImportError:  # See console.py.
+            self._log(stream)
+            return
+        with status_line(stream) as show:
             while not self._stop.is_set():
                 activity, since = self._doing
                 seconds = time.monotonic() - since
-                spinner.text = Text(_in_ascii(activity) + (f" ({seconds:.0f} s)" if seconds > 2 else ""))
-                live.refresh()
+                show(_in_ascii(activity) + (f" ({seconds:.0f} s)" if seconds > 2 else ""))
                 self._stop.wait(FRAME_SECONDS)
 
     def _log(self, stream: IO[str] | None) -> None:
