@@ -30,7 +30,7 @@ from ..facts.interface_choice import GLOO_VARIABLE, NCCL_VARIABLE
 from ..facts.network import Network
 from ..facts.placement import Placement
 from ..facts.rdma import RDMA_OFF
-from ..pytorch.distributed import distributed_build
+from ..facts.torch_build import TorchBuild
 from ..remedies.frameworks import use_gloo
 from ..remedies.rendezvous import file_store, move_master, unused_port
 
@@ -43,7 +43,8 @@ def probe_all_reduce(context: Context) -> Trial:
     """Run this node's ranks through a real all-reduce, with the job's kind of rendezvous."""
     if context.options.passive:
         raise Unavailable("not run in a passive examination")
-    distributed_build(context.facts)
+    if not context.facts[TorchBuild].distributed:
+        raise Unavailable("this torch has no torch.distributed")
     network, placement = context.facts.get(Network), context.facts[Placement]
     plan = Plan(
         placement.backend,

@@ -20,7 +20,7 @@ NOTHING_ELSE = {
     "NCCL_IB_DISABLE": "1",
 }
 # An alias such as eth0:1 has a colon too, and always an IPv4 address. Old releases number their interfaces.
-CHOSEN = re.compile(r"Bootstrap ?: Using (?:\[0\])?(?:(\S+):([\d.]+\.\d+)|([^\s:]+):(\S+))<\d+>")
+CHOSEN = r"Bootstrap ?: Using (?:\[0\])?(?:(\S+):([\d.]+\.\d+)|([^\s:]+):(\S+))<\d+>"
 NONE_FOUND = "no socket interface found"
 
 
@@ -36,7 +36,7 @@ def ask(tell: Callable[..., None], library: str) -> dict[str, str | None]:
         libc.fflush(None)
         output.seek(0)
         log = output.read().decode(errors="replace")
-    chosen = CHOSEN.search(log)
+    chosen = re.search(CHOSEN, log)
     if not chosen and NONE_FOUND not in log:
         raise RuntimeError("its log names no interface")
     interface, address = filter(None, chosen.groups()) if chosen else (None, None)

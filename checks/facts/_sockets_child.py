@@ -23,7 +23,7 @@ ERRORS = {
 
 def look_up(names: dict[str, str | None]) -> dict[str, dict[str, Any]]:
     """Resolve the names side by side, under one deadline. None stands for what torchrun calls this machine."""
-    results = {key: {"name": name or socket.gethostname(), "error": "timed-out"} for key, name in names.items()}
+    results = {key: {"host": name or socket.gethostname(), "error": "timed-out"} for key, name in names.items()}
 
     def resolve(key: str) -> None:
         results[key] = _resolve(names[key] or socket.getfqdn())
@@ -42,10 +42,10 @@ def _resolve(name: str) -> dict[str, Any]:
         # As bytes, since Python's own IDNA step would reject or change what torch passes on as it is.
         found = socket.getaddrinfo(os.fsencode(name), None, type=socket.SOCK_STREAM)
     except OSError as error:
-        return {"name": name, "error": "no-answer" if error.errno in (socket.EAI_AGAIN, 11002) else "no-such-name"}
+        return {"host": name, "error": "no-answer" if error.errno in (socket.EAI_AGAIN, 11002) else "no-such-name"}
     addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
     return {
-        "name": name,
+        "host": name,
         "addresses": addresses,
         "own_addresses": list(filter(_is_own, addresses)),
         "source": _source_for(addresses[0]),

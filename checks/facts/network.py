@@ -6,9 +6,9 @@ import ipaddress
 import re
 import socket
 from dataclasses import dataclass
-from typing import Any, Mapping
 
 from ddpdoctor import LOOPBACK, Context, Interpreter, Job, Section, join_endpoint, probe, release
+from ddpdoctor.model.serialize import from_json
 
 from ._sockets_child import examine
 
@@ -40,12 +40,6 @@ class Lookup:
     """This machine's address on the route to the first."""
     error: str | None = None
     """no-such-name, no-answer or timed-out."""
-
-    @classmethod
-    def told(cls, found: Mapping[str, Any]) -> Lookup:
-        """Make one from what the child process returned."""
-        addresses, own = tuple(found.get("addresses", ())), tuple(found.get("own_addresses", ()))
-        return cls(found["name"], addresses, own, found.get("source"), found.get("error"))
 
 
 @dataclass(frozen=True)
@@ -138,9 +132,9 @@ def probe_network(context: Context) -> Network:
     found = context.in_child(examine, names, port, serves, port_is_named, timeout=15).result()
     owner = found.get("owner")
     return Network(
-        own_name=Lookup.told(found["lookups"]["own_name"]),
-        launchers_name=Lookup.told(found["lookups"]["launchers_name"]),
-        master=Lookup.told(found["lookups"]["master"]),
+        own_name=from_json(Lookup, found["lookups"]["own_name"]),
+        launchers_name=from_json(Lookup, found["lookups"]["launchers_name"]),
+        master=from_json(Lookup, found["lookups"]["master"]),
         port=port,
         port_is_named=port_is_named,
         launcher_uses_its_name=picks_its_own or job.rendezvous == "c10d",

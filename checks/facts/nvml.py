@@ -6,12 +6,13 @@ import contextlib
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import permutations
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from ddpdoctor import Context, Section, Table, count, probe, size
+from ddpdoctor.model.serialize import from_json
 
 from ._nvml_child import read_gpus
 
@@ -25,6 +26,7 @@ MPS_SERVER, MPS_VARIABLE, MPS_DEFAULT_PIPE = "nvidia-cuda-mps", "CUDA_MPS_PIPE_D
 SHARES_MEMORY_WITH_THE_KERNEL = re.compile(r"\bG[HB][123]\d\d?\b")
 # NVML's words for a GPU that it can't reach. Any other failure of a query leaves just that field unknown.
 LOST = re.compile(r"GPU is lost|requires (?:reset|restart)", re.IGNORECASE)
+NO_HANDLE = ("handle", "Unknown Error")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 KERNEL_MODULE = Path("/proc/driver/nvidia/version")
 
@@ -89,20 +91,13 @@ class Gpu:
     @classmethod
     def told(cls, index: int, record: Mapping[str, Any], has_mps_daemon: bool = False) -> Gpu:
         """Make one from what the child process told."""
-        unknown = record.get("unknown", {})
-        lost = [why for name, why in unknown.items() if LOST.search(why) or (name, why) == ("handle", "Unknown Error")]
-        processes = tuple(Process(**each) for each in record.get("processes", ()))
-        typed: dict[str, Any] = {
-            "capability": tuple(record["capability"]) if "capability" in record else None,
-            "processes": processes,
-            "lost": next(iter(lost), None),
-            "mps": has_mps_daemon or any((each.program or "").startswith(MPS_SERVER) for each in processes),
-        }
-        for name in ("peer_access", "nvlink_peers"):
-            typed[name] = {int(other): access for other, access in record.get(name, {}).items()}
-        if SHARES_MEMORY_WITH_THE_KERNEL.search(record.get("name", "")) and not processes:
-            typed.update(memory_free=None, unknown={**unknown, "memory_free": "NVML counts the page cache as used"})
-        return cls(index, **{name: value for name, value in {**record, **typed}.items() if name != "handle"})
+        gpu = from_json(cls, {**record, "index": index})
+        lost = [why for name, why in gpu.unknown.items() if LOST.search(why) or (name, why) == NO_HANDLE]
+        mps = has_mps_daemon or any((process.program or "").startswith(MPS_SERVER) for process in gpu.processes)
+        if SHARES_MEMORY_WITH_THE_KERNEL.search(gpu.name or "") and not gpu.processes:
+            unknown = {**gpu.unknown, "memory_free": "NVML counts the page cache as used"}
+            gpu = replace(gpu, memory_free=None, unknown=unknown)
+        return replace(gpu, lost=next(iter(lost), None), mps=mps)
 
     @property
     def is_held_exclusively(self) -> bool:

@@ -21,10 +21,9 @@ from ..facts.env import Variables
 from ..facts.host import Host
 from ..facts.limits import Limits
 from ..facts.nccl_config import NcclSettings
-from ..facts.placement import Placement
+from ..facts.placement import MIB, Placement
 from ..facts.rdma import Rdma, settings_against_rdma
 
-MIB = 1024**2
 GIB = 1024**3
 SHARED_MEMORY_PER_RANK = 100 * MIB
 LOCKED_MEMORY_FOR_RDMA = GIB
@@ -130,9 +129,7 @@ SHM_TOO_SMALL = Problem(
         "Unexpected bus error encountered in worker",
         "unable to write to file </torch_",
         "No space left on device: '/dev/shm",
-        Signature(
-            r"unable to allocate shared memory\(shm\) for file", "unable to allocate shared memory(shm) for file"
-        ),
+        "unable to allocate shared memory(shm) for file",
         Signature(r"is killed by signal: Bus error", "DataLoader worker (pid 12) is killed by signal: Bus error"),
         Signature(r"Caught signal 7 \(Bus error", "Caught signal 7 (Bus error", tier=Tier.SYMPTOM, title=BUS_ERROR),
         Signature(

@@ -6,7 +6,6 @@ import ctypes
 import os
 import re
 import sys
-import uuid
 import warnings
 from typing import Any, Callable
 
@@ -68,6 +67,8 @@ def _driver(tell: Callable[..., None]) -> dict[str, Any]:
 
     torch's device properties lack the bus id in most releases, and can make a context.
     """
+    import uuid
+
     try:
         cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import inspect
 import os
 import sys
@@ -17,6 +16,8 @@ USE_LIBUV_POSITION = 8
 
 def file_store_for_missing_handlers(c10d: Any, folder: str, tell: Callable[..., None]) -> None:
     """Register handlers for env:// and tcp:// that use a file in `folder`."""
+    import hashlib
+
     rendezvous, init_process_group = sys.modules["torch.distributed.rendezvous"], c10d.init_process_group
     parameters = list(inspect.signature(init_process_group).parameters)
     given: list[str] = []

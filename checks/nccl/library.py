@@ -66,10 +66,7 @@ NCCL_LIBRARY_MISMATCH = Problem(
             r"undefined symbol: nccl(?![a-z]{0,12}Plugin|Net|CollNet)[a-z]",
             "libtorch_cuda.so: undefined symbol: ncclCommRegister",
         ),
-        Signature(
-            r"ImportError: libnccl\.so\.2: cannot open shared object file",
-            "ImportError: libnccl.so.2: cannot open shared object file",
-        ),
+        "ImportError: libnccl.so.2: cannot open shared object file",
     ],
     remedies=_fix_nccl_library_mismatch,
     stage="import",

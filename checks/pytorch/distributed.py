@@ -11,7 +11,6 @@ from ddpdoctor import (
     Problem,
     Remedy,
     Signature,
-    Unavailable,
     check,
 )
 
@@ -60,10 +59,3 @@ def distributed_is_built(facts: Facts) -> Iterator[Finding]:
     build = facts[TorchBuild]
     if not build.distributed:
         yield DISTRIBUTED_NOT_AVAILABLE.error(f"torch.distributed.is_available() is False in torch {build.version}.")
-
-
-def distributed_build(facts: Facts) -> TorchBuild:
-    """Return the build, or raise Unavailable if it has no torch.distributed."""
-    if not facts[TorchBuild].distributed:
-        raise Unavailable("this torch has no torch.distributed")
-    return facts[TorchBuild]

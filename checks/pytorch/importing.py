@@ -29,7 +29,6 @@ from ddpdoctor.logs import ExceptionRule, Raised
 from ..remedies.install import install_torch, reinstall_torch
 
 FRAME = re.compile(r'File "(.+?)", line')
-STANDS_IN = "in place of torch"
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,8 @@ class TorchImport(Section, id="import"):
     error: str = ""
     stack: str = ""
     last_output: str = ""
+    is_another_module: bool = False
+    """What Python finds under the name torch is not torch."""
     matches: tuple[Match, ...] = field(default=(), metadata=UNSAVED)
 
 
@@ -57,6 +58,7 @@ def probe_import(context: Context) -> TorchImport:
         ending=outcome.ending,
         origin=outcome.told.get("origin"),
         folder=outcome.told.get("folder", ""),
+        is_another_module=bool(outcome.told.get("is_another_module")),
         error=outcome.error,
         stack=outcome.stack,
         last_output="\n".join(outcome.output.strip().splitlines()[-5:]) if failed else "",
@@ -70,7 +72,7 @@ def _looked_up() -> TorchImport:
     if spec is None or spec.origin is None:
         return TorchImport("raised")
     if spec.submodule_search_locations is None:
-        return TorchImport("raised", spec.origin, error=STANDS_IN)
+        return TorchImport("raised", spec.origin, is_another_module=True)
     return TorchImport("returned", spec.origin)
 
 
@@ -193,7 +195,7 @@ def _intruder(result: TorchImport) -> str | None:
     if result.origin:
         package = os.path.dirname(result.origin)
         is_package = os.path.basename(result.origin).startswith("__init__.")
-        if STANDS_IN in result.error or (is_package and os.path.dirname(package) == result.folder):
+        if result.is_another_module or (is_package and os.path.dirname(package) == result.folder):
             return package if is_package else result.origin
     named = [*FRAME.findall(result.stack), *re.findall(r"\((.+?\.py)\)", result.error)]
     return next((path for path in named if os.path.dirname(path) == result.folder), None)

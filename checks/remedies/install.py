@@ -185,7 +185,7 @@ def _choose(needs: Sequence[TorchNeed], machine: Machine, cuda: bool) -> Wheel |
     found = (
         best_wheel((wheel for wheel in kind if all(n.accepts(wheel.series) for n in met)), where, _installed(needs))
         for kind in kinds
-        for where in (machine, replace(machine, python=()))
+        for where in (machine, machine._replace(python=()))
         for met in (needs, essential)
     )
     return next(filter(None, found), None)
@@ -199,7 +199,7 @@ def _candidates(machine: Machine, cuda: bool) -> list[Wheel]:
 
 def _without_a_wheel(need: TorchNeed, machine: Machine, cuda: bool, in_the_way: Sequence[str]) -> Remedy:
     """Return the remedy that says why no install is offered. `in_the_way` has the findings that this one yields to."""
-    any_python = replace(machine, python=())
+    any_python = machine._replace(python=())
     safe = [wheel for wheel in _candidates(machine, cuda) if need.accepts(wheel.series)]
     if best_wheel(safe, any_python):
         why = "No wheel for this Python fixes this together with the other findings."
@@ -207,7 +207,7 @@ def _without_a_wheel(need: TorchNeed, machine: Machine, cuda: bool, in_the_way: 
     if not safe:
         why = f"No Windows wheel without this fault is safe on an NVIDIA GPU: {CRASH}."
         return Remedy("run the job in WSL 2 or on Linux.", "workaround", steps=(Step(why),))
-    if best_wheel(safe, replace(any_python, driver_cuda=())):
+    if best_wheel(safe, any_python._replace(driver_cuda=())):
         why = f"Every such wheel needs a driver for a later CUDA than {_dotted(machine.driver_cuda)}: update it first."
     else:
         why = "No such wheel suits this system and all of its GPUs, so torch would have to be built from source."
@@ -306,7 +306,7 @@ def _steps(case: Case, wheel: Wheel, machine: Machine, reinstall: bool) -> Itera
     if not wheel.suits(machine):
         python = (3, min(wheel.pythons[-1], PYTHON_FOR_A_NEW_ENVIRONMENT))
         yield Step(f"No such wheel exists for Python {_dotted(machine.python)}.")
-        install = _install_of(case, wheel, replace(machine, python=python))
+        install = _install_of(case, wheel, machine._replace(python=python))
         yield from steps_with_another_python(case, install, _dotted(python), f"torch-{wheel.version}")
         return
     install = _install_of(case, wheel, machine)
@@ -314,7 +314,7 @@ def _steps(case: Case, wheel: Wheel, machine: Machine, reinstall: bool) -> Itera
     # Without this, an installer that finds the version there does nothing.
     again = install.requirements[0] == f"torch=={installed.partition('+')[0] if not install.build else installed}"
     yield from install_steps(case, replace(install, again=again or (reinstall and not installed)))
-    with_both = replace(machine, companions=COMPANIONS)
+    with_both = machine._replace(companions=COMPANIONS)
     unseen = [each for each in _install_of(case, wheel, with_both).requirements if each not in install.requirements]
     if unseen and case.facts.get(Interpreter) is None and wheel.suits(with_both):
         yield Step("Add whichever of these you have installed, so that it matches:", code=(" ".join(unseen),))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Iterable, NamedTuple, Tuple
 
 Version = Tuple[int, ...]
@@ -71,8 +70,7 @@ ARM = ("aarch64", "arm64")
 """As Linux and macOS call it. For Windows' ARM64 the default index has no torch."""
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     """What a wheel has to suit. An empty value is unknown."""
 
     system: str = ""
@@ -86,8 +84,7 @@ class Machine:
     """Those of COMPANIONS that are installed."""
 
 
-@dataclass(frozen=True)
-class Wheel:
+class Wheel(NamedTuple):
     """One release's build for one CUDA version, or with none for CPUs."""
 
     version: str

@@ -13,7 +13,7 @@ from ddpdoctor import Case
 from ddpdoctor.scan import Place, PythonSource, Source, argument, scan_rule
 
 from ..hangs.advice import COLLECTIVE_MISMATCH
-from ._collectives import Collective, collective_of
+from ._collectives import NAMES, Collective, collective_of
 from ._flow import Flow, Function, Step
 from ._rank_tests import RANKS, last_name
 
@@ -43,6 +43,8 @@ def every_rank_reaches_each_collective(source: Source, case: Case) -> Iterator[P
     if not isinstance(source, PythonSource) or not NAMES_A_RANK.search(source.text):
         return
     if not any(library in source.text for library in LIBRARIES):
+        return
+    if not any(collective_of(call, source) for call in source.calls(*NAMES)):  # That saves walking most files.
         return
     search = _Search(Flow(source))
     lone = [(function, *each) for function in search.flow.functions for each in search.unanswered(function)]

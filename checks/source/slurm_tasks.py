@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from typing import Iterator
 
-from ddpdoctor import NO_LAUNCHER, Case, Problem, Remedy
+from ddpdoctor import NO_LAUNCHER, Case
 from ddpdoctor.scan import Launch, LaunchScript, Place, Source, scan_rule
 
 from ..cluster.roll_call import RANKS_MISSING
 from ..network.init_method import STALE_OR_DUPLICATE_RANKS
 from ..network.launcher_env import INVALID_LAUNCHER_ENV
+from ..training.launch import NODES_NOT_JOINED
 from ..training.launcher_failures import LAUNCHER_FAILED
 from ._launches import AS_SUBMITTED, SLURM_CUES, flag, place
 
@@ -20,13 +21,6 @@ LIGHTNING_ON_SEVERAL = re.compile(
     r"""(?m)^[^#\n]*\b(?:num_nodes\s*=|strategy\s*=\s*(?:["'](?:ddp|fsdp|deepspeed)|\w+Strategy\())"""
 )
 STARTS_ITS_OWN = re.compile(r"submitit|\bsrun\b|\.spawn\(|\bProcess\(|LightningEnvironment")
-
-NODES_NOT_JOINED = Problem(
-    code="nodes-not-joined",
-    title="The job's nodes don't train together",
-    why="Nothing fails, but the other nodes are idle, or each trains a copy of its own and writes the same files.",
-    remedies=[Remedy("or, if one node is enough, ask Slurm for only one.")],
-)
 
 
 @scan_rule("scan.srun", cues=("#sbatch",))

@@ -1,4 +1,4 @@
-"""Faults in how the job was started, as `ddpdoctor run` sees them while it runs."""
+"""Faults in how the job was started, as `ddpdoctor run` sees them while it runs, or `scan` in its scripts."""
 
 from __future__ import annotations
 
@@ -65,6 +65,12 @@ HOOK_NOT_LOADED = Problem(
     title="The job's Python didn't load the doctor's hook",
     why="The hook comes through PYTHONPATH. Without it the doctor can't examine that Python, and --fix can't reach it.",
     remedies=_fix_hook_not_loaded,
+)
+NODES_NOT_JOINED = Problem(
+    code="nodes-not-joined",
+    title="The job's nodes don't train together",
+    why="Nothing fails, but the other nodes are idle, or each trains a copy of its own and writes the same files.",
+    remedies=[Remedy("or, if one node is enough, ask Slurm for only one.")],
 )
 NOT_DISTRIBUTED = Problem(
     code="not-distributed",

@@ -50,7 +50,7 @@ def run_scan(arguments: Namespace) -> int:
         raise UsageError("--diff takes standard output, so give the report a file with -o in place of --format")
     patch_to = reserve_stdout() if arguments.diff else None
     python = None if arguments.python is None else os.path.abspath(choose_python(arguments.python)[0])
-    output, catalog = destination_of(arguments), Catalog.installed()
+    output, catalog = destination_of(arguments), Catalog.installed(with_scan_rules=True)
     rules = catalog.of(ScanRule)
     # A rule that names a probe which doesn't exist crashes when it reads that section.
     probes = {"host", *(probe for rule in rules for probe in rule.probes)} & {probe.id for probe in catalog.of(Probe)}

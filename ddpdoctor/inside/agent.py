@@ -91,6 +91,7 @@ def import_torch(journal: Journal) -> None:
     journal(stage="import", origin=origin, folder=journal.folder)
     # Importing the user's own torch.py would run it.
     if origin and os.path.dirname(origin) == journal.folder:
+        journal(is_another_module=True)
         raise ImportError(f"{origin} would be imported in place of torch")
     heartbeat: Any = Heartbeat(journal)
     sys.meta_path.insert(0, heartbeat)
@@ -100,6 +101,7 @@ def import_torch(journal: Journal) -> None:
     gc.enable()
     sys.meta_path.remove(heartbeat)
     if not hasattr(torch, "_C"):
+        journal(is_another_module=True)
         raise ImportError(f"{origin or 'a folder named torch'} was imported in place of torch")
     journal(imported=True)
 

@@ -15,6 +15,8 @@ from ddpdoctor.plugins.variables import EnvRules, EnvVar
 
 GROUP = "ddpdoctor.checks"
 BUILT_IN = "builtin"
+SCAN_RULES = "source"
+"""The built-in plug-in's package of scan rules."""
 LOAD_TIMEOUT = 30.0
 ENGINE_SECTIONS = ("job", "python", "roll-call", "activity", "ranks", "records")
 NOT_INSTALLED = "the built-in checks are not installed here, so nothing was examined; install ddpdoctor with pip"
@@ -33,15 +35,19 @@ class Catalog:
         """A `crashed` entry for each plug-in that would not load, and a `skipped` one for a part that has no effect."""
 
     @classmethod
-    def installed(cls, timeout: float | None = None) -> Catalog:
-        """Load every plug-in of the entry-point group. Each but the built-in one gets `timeout` seconds."""
+    def installed(cls, timeout: float | None = None, *, with_scan_rules: bool = False) -> Catalog:
+        """Load every plug-in of the entry-point group. Each but the built-in one gets `timeout` seconds.
+
+        The built-in scan rules are slow to import and few commands need them, so they are loaded only on request.
+        """
         catalog, entries = cls(), _entry_points()
+        skip = "" if with_scan_rules else SCAN_RULES
         if all(entry.name != BUILT_IN for entry in entries):
             catalog.failures.append(CheckResult(f"plugin.{BUILT_IN}", "crashed", NOT_INSTALLED))
         for entry in entries:
             # The built-in plug-in is validated by its tests: compiling its signatures would slow every start.
             if entry.name == BUILT_IN:
-                catalog._collect(_load(entry.name, entry.load, validate=False))
+                catalog._collect(_load(entry.name, entry.load, validate=False, skip=skip))
             else:
                 loading = _load(entry.name, entry.load, validate=True)
                 catalog._collect(_with_deadline(entry.name, loading, timeout or LOAD_TIMEOUT))
@@ -90,8 +96,8 @@ class Catalog:
                 yield CheckResult(f"explains.{problem.code}", "skipped", f"there is no problem {', '.join(unknown)}")
 
 
-def _load(name: str, load: Callable[..., object], *arguments: str, validate: bool) -> Loaded:
-    """Import a module and, if it is a package, every module below it but `inside` and those that start with `_`."""
+def _load(name: str, load: Callable[..., object], *arguments: str, validate: bool, skip: str = "") -> Loaded:
+    """Import a module and, if it is a package, every module below it but `inside`, `skip` and private ones."""
     try:
         loaded = load(*arguments)
         if not isinstance(loaded, (ModuleType, Contribution)):
@@ -105,7 +111,7 @@ def _load(name: str, load: Callable[..., object], *arguments: str, validate: boo
         return
     yield name, contributions
     for module in pkgutil.iter_modules(getattr(loaded, "__path__", [])):
-        if isinstance(loaded, ModuleType) and module.name != "inside" and not module.name.startswith("_"):
+        if isinstance(loaded, ModuleType) and module.name not in ("inside", skip) and not module.name.startswith("_"):
             full_name = f"{loaded.__name__}.{module.name}"
             yield from _load(f"{name}.{module.name}", importlib.import_module, full_name, validate=validate)
 

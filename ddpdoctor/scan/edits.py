@@ -6,7 +6,7 @@ from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from ddpdoctor.model.problem import Case
 from ddpdoctor.output.edit_steps import has_secrets
-from ddpdoctor.scan.files import check_syntax, parsing
+from ddpdoctor.scan.files import check_syntax
 from ddpdoctor.scan.rules import Place, ScanRule
 from ddpdoctor.scan.source import Source
 
@@ -36,8 +36,7 @@ class Edit(NamedTuple):
 
 def places_in(source: Source, rule: ScanRule, case: Case) -> list[Place]:
     """Apply a rule to a file."""
-    with parsing():
-        return list(dict.fromkeys(rule.function(source, case)))
+    return list(dict.fromkeys(rule.function(source, case)))
 
 
 def edits_for(source: Source, found: Found, case: Case) -> list[Edit]:
@@ -45,7 +44,10 @@ def edits_for(source: Source, found: Found, case: Case) -> list[Edit]:
     edits = list(_replacing(source, [each for each in found if each[1].replacement is not None], case))
     try:
         if edits:
-            check_syntax(source.with_text("\n".join(edited(source.lines, edits))))
+            lines = list(source.lines)
+            for first, last, replacement in replacements(edits):
+                lines[first - 1 : last] = replacement
+            check_syntax(source.with_text("\n".join(lines)))
     except (SyntaxError, ValueError):
         edits = [edit._replace(replacement=None) for edit in edits]
     in_words = (place for _, place in found if place.replacement is None)
@@ -56,14 +58,6 @@ def replacements(edits: Iterable[Edit]) -> list[tuple[int, int, tuple[str, ...]]
     """The first line, the last line and the text of each replacement among a file's edits, from its end up."""
     distinct = {(each.first_line, each.last_line, each.replacement) for each in edits if each.replacement is not None}
     return sorted(distinct, reverse=True)
-
-
-def edited(lines: Sequence[str], edits: Iterable[Edit]) -> list[str]:
-    """A file's lines once the edits are made."""
-    result = list(lines)
-    for first, last, replacement in replacements(edits):
-        result[first - 1 : last] = replacement
-    return result
 
 
 def _replacing(source: Source, found: Found, case: Case) -> Iterator[Edit]:

@@ -11,7 +11,7 @@ from ddpdoctor.model.problem import SEVERITIES, Case, Severity
 from ddpdoctor.model.report import CheckResult, Report
 from ddpdoctor.model.words import count
 from ddpdoctor.scan.edits import Edit, edits_for, places_in
-from ddpdoctor.scan.files import may_hold
+from ddpdoctor.scan.files import may_hold, parsing
 from ddpdoctor.scan.findings import finding_for
 from ddpdoctor.scan.rules import Place, ScanRule
 from ddpdoctor.scan.silencing import is_silenced
@@ -37,6 +37,7 @@ class RuleRunner:
         self._severities: dict[ScanRule, list[Severity]] = {rule: [] for rule in rules}
         self._failures: dict[ScanRule, CheckResult] = {}
 
+    @parsing()
     def edits_in(self, source: Source) -> list[Edit]:
         """Apply each rule whose cues the file holds."""
         # The rules share a copy, so that its syntax tree is built once and freed afterwards.

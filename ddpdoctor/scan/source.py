@@ -29,7 +29,7 @@ class Project:
     def imported_packages(self) -> set[str]:
         """The top-level packages that the project's Python files import."""
         texts = (each.text for each in self.sources if each.kind == "python")
-        return {name for text in texts for name in re.findall(r"(?m)^ *(?:import|from) (\w+)", text)}
+        return {name for text in texts for name in re.findall(r"\n *(?:import|from) (\w+)", f"\n{text}")}
 
 
 class Setting(NamedTuple):
@@ -118,9 +118,12 @@ class PythonSource(Source):
         parents: dict[ast.AST, ast.AST] = {}
         nodes: list[ast.AST] = [self.tree]
         for node in nodes:  # It grows on the way.
-            for child in ast.iter_child_nodes(node):
-                parents[child] = node
-                nodes.append(child)
+            for field in node._fields:  # ast.iter_child_nodes takes twice as long.
+                value = getattr(node, field, None)
+                for child in value if isinstance(value, list) else (value,):
+                    if isinstance(child, ast.AST):
+                        parents[child] = node
+                        nodes.append(child)
         return parents
 
     @cached_property

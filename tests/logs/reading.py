@@ -56,7 +56,7 @@ def prefixed(text, prefix):
 
 @functools.lru_cache(maxsize=None)
 def catalog():
-    return Catalog.installed()
+    return Catalog.installed(with_scan_rules=True)
 
 
 def explain(*logs, **options):

@@ -6,19 +6,19 @@ import functools
 import sys
 from typing import Any, Callable
 
-from .autograd import serve_autograd
-from .calls import METHODS, NEWER_NAMES, bindings
-from .ddp import serve_ddp
-from .filler import Filler, Tell
-from .transfer import note_premul_factors
-from .work import Work
-from .wrapping import replaced, wrap
-
 dist: Any = sys.modules.get("torch.distributed")
 
 
-def fill_gloo_gaps(c10d: Any, folder: str, tell: Tell, after_import: Callable[..., None]) -> None:
+def fill_gloo_gaps(c10d: Any, folder: str, tell: Callable[..., None], after_import: Callable[..., None]) -> None:
     """Have Gloo's process groups do what NCCL's do, also for DDP and the functional collectives."""
+    # The doctor imports this file at every start, and only a job that is patched needs the others.
+    from .autograd import serve_autograd
+    from .calls import METHODS, NEWER_NAMES, bindings
+    from .ddp import serve_ddp
+    from .filler import Filler
+    from .transfer import note_premul_factors
+    from .wrapping import wrap
+
     filler = Filler(tell)
     for name in (*METHODS, *NEWER_NAMES):
         if hasattr(dist.ProcessGroup, name):
@@ -44,5 +44,8 @@ def fill_gloo_gaps(c10d: Any, folder: str, tell: Tell, after_import: Callable[..
 
 def _hide_from_the_compiler(dynamo: Any) -> None:
     """Have torch.compile run what is replaced here as it is, like the C++ that was there. Tracing it fails."""
+    from .work import Work
+    from .wrapping import replaced
+
     for owner, name in [*replaced, *((Work, name) for name in ("wait", "is_completed", "get_future", "result"))]:
         setattr(owner, name, dynamo.disable(getattr(owner, name)))
