@@ -14,20 +14,24 @@ if TYPE_CHECKING:
     from ddpdoctor.examine.examination import Examination
     from ddpdoctor.model.report import Report
     from ddpdoctor.plugins.catalog import Catalog
+    from ddpdoctor.process.target import TargetPython
 
 
-def check_job(job: Job, options: Options, frontend: Frontend, catalog: Catalog | None = None) -> Report:
+def check_job(
+    job: Job, options: Options, frontend: Frontend, catalog: Catalog | None = None, target: TargetPython | None = None
+) -> Report:
     """Check this node, join the job's other nodes if it has any, and return the job's report.
 
     Every rank of the job calls this and gets the same report. None returns until every node has shown it, because
-    torchrun kills all ranks as soon as one exits with an error. `catalog` saves loading the plug-ins again.
+    torchrun kills all ranks as soon as one exits with an error. `catalog` saves loading the plug-ins again,
+    and `target` starting the job's Python.
     """
     # Reaching a launcher's store takes torch.
     joins_nodes = job.nnodes > 1 and job.master_addr is not None and options.import_torch
     if job.place and job.place.local_size is None and not joins_nodes:
         job = replace(job, place=replace(job.place, local_rank=0, local_size=1))  # No rank knows whom to wait for.
     if job.place is None or job.place.world_size == 1 or job.place.local_size == 1:
-        return _examine(job, options, frontend, catalog, joins_nodes)
+        return _examine(job, options, frontend, catalog, joins_nodes, target=target)
 
     from ddpdoctor.cluster.local_ranks import GaveUp, shared_folder, wait_for_report
     from ddpdoctor.cluster.transport.deadlines import Deadlines
@@ -51,14 +55,15 @@ def _examine(
     joins_nodes: bool,
     folder: str | None = None,
     gave_up: GaveUp | None = None,
+    target: TargetPython | None = None,
 ) -> Report:
     """Examine this node. Its other ranks, if it has any, wait for the report in `folder`."""
     from ddpdoctor.process.target import TargetPython
     from ddpdoctor.process.workspace import Workspace
 
-    with Workspace() as workspace:
+    with target.workspace if target else Workspace() as workspace:
         # torch's import is nearly the whole cost, so it starts before the rest of the doctor is loaded.
-        target = TargetPython(workspace, job.python, options, job.script_folder)
+        target = target or TargetPython(workspace, job.python, options, job.script_folder)
         from ddpdoctor.cluster.local_ranks import LocalLeader
         from ddpdoctor.diagnosis.verdict import judged_again
         from ddpdoctor.examine.examination import Examination

@@ -64,9 +64,4 @@ def run_run(arguments: Namespace) -> int:
         arguments.fix, arguments.dry_run, arguments.strict, arguments.hang_timeout, arguments.on_hang == "kill"
     )
     runner = JobRunner(command, job, options, flags, catalog, output)
-    decision = runner.examine_first() if examines_first else None
-    if decision and decision.stopped:
-        return 1
-    if decision and arguments.dry_run:
-        return 0 if decision.change else decision.report.exit_code()
-    return runner.launch(with_hook=not arguments.no_hook)
+    return runner.dry_run() if arguments.dry_run else runner.run(bool(examines_first), with_hook=not arguments.no_hook)

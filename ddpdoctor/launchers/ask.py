@@ -25,21 +25,22 @@ def python_behind_py(py: Sequence[str], script: str, variables: Mapping[str, str
         with open(path, "wb") as file:
             file.write(first_line if first_line.startswith(b"#!") and b"python" in first_line else b"")
             file.write(b"\n" + PRINT_EXECUTABLE)
-        python = _output_of([*py, path], variables)
+        python = output_of([*py, path], variables)
     return python if os.path.isfile(python) else None
 
 
 def installed_version(python: str, package: str, variables: Mapping[str, str]) -> str:
     """The version of a package in a Python, or "" if that doesn't say."""
-    return _output_of([python, "-c", f"from importlib.metadata import version; print(version({package!r}))"], variables)
+    return output_of([python, "-c", f"from importlib.metadata import version; print(version({package!r}))"], variables)
 
 
 def count_gpus(variables: Mapping[str, str]) -> int:
     """The number of GPUs that nvidia-smi lists, whatever CUDA_VISIBLE_DEVICES says. It is 0 without that program."""
-    return sum(line.startswith("GPU ") for line in _output_of(["nvidia-smi", "--list-gpus"], variables).splitlines())
+    return sum(line.startswith("GPU ") for line in output_of(["nvidia-smi", "--list-gpus"], variables).splitlines())
 
 
-def _output_of(words: Sequence[str], variables: Mapping[str, str]) -> str:
+def output_of(words: Sequence[str], variables: Mapping[str, str]) -> str:
+    """What a program prints, or "" if it can't be started or takes too long."""
     try:
         done = subprocess.run(words, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS)
     except (OSError, subprocess.TimeoutExpired):

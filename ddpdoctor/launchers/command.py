@@ -26,6 +26,10 @@ PYTHON = re.compile(r"(?:python|pypy)[\d.]*[tw]?", re.IGNORECASE)
 PY_VERSION = re.compile(r"-(?:[23](?:\.\d+t?)?(?:-\w+)?|V:.+)")
 """The first argument of Windows' `py`, if it chooses a Python."""
 MPI_HOST_FLAGS = re.compile(r"-H|--?(?:host|hostfile|machinefile)(?:=.*)?")
+SHEBANG = rb"""(?:#!|'''exec' )(?:/usr/bin/env )?["']?([^\r\n"'\0]*python[\d.]*(?:\.exe)?)["']?(?:([ \t]+-)|\s|$)"""
+"""How a console script names its Python, and the start of any option that it gives that Python."""
+IGNORE_PYTHONPATH = set("IES")
+"""Python's options that keep it from loading the hook."""
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
@@ -61,6 +65,8 @@ class Command:
     """If the command is a Python, its one-letter options. `c` is among them for `python -c`."""
     gpus: str | None = None
     """Those that the launcher will show to the job, if it chooses."""
+    is_plain_python: bool = False
+    """Whether it starts `job.python` with nothing in between, and with no option that could keep the hook out."""
 
     @property
     def is_readable(self) -> bool:
@@ -71,7 +77,7 @@ class Command:
     @property
     def ignores_pythonpath(self) -> bool:
         """Whether it is a Python that won't load the hook."""
-        return bool(set(self.python_options) & set("IES"))
+        return bool(set(self.python_options) & IGNORE_PYTHONPATH)
 
     @property
     def runs_inline_code(self) -> bool:
@@ -111,17 +117,10 @@ def read_command(given: Sequence[str], environment: Mapping[str, str]) -> Comman
         is_a_script = os.path.isfile(words[0])
         hint = "it is not executable; put `python` or `sh` before it" if is_a_script else "there is no such program"
         raise UsageError(f"can't run {words[0]!r}: {hint}")
-    name = program_name(program)
     typed = read_words(words)
-    if typed.is_python:
-        python: str | None = program
-        if not PYTHON.fullmatch(name):  # py reads the #! line only of a script that is its first argument.
-            version = [word for word in words[1:2] if PY_VERSION.fullmatch(word)]
-            python = python_behind_py([program, *version], "".join(words[1:2]), environment)
-    else:
-        python = _interpreter_of(program, trust_neighbour=typed.launcher != NO_LAUNCHER)
-    job = Job(python=python, launcher=typed.launcher, script_folder=_folder_of(typed.script))
-    command = Command(tuple(words), variables, job, python_options=typed.python_options)
+    python, is_plain = _python_of(program, words, typed, environment)
+    job = Job(python=python, launcher=typed.launcher, script_folder=folder_of(typed.script))
+    command = Command(tuple(words), variables, job, python_options=typed.python_options, is_plain_python=is_plain)
     if typed.launcher == NO_LAUNCHER:
         return replace(command, job=replace(job, over_ssh="mpirun" if _is_open_mpi_on_hosts(program, words) else None))
     reader = READERS[typed.launcher]
@@ -166,7 +165,8 @@ def _is_open_mpi_on_hosts(program: str, words: Sequence[str]) -> bool:
     return is_open_mpi and any(map(MPI_HOST_FLAGS.fullmatch, words))
 
 
-def _folder_of(script: str) -> str | None:
+def folder_of(script: str) -> str | None:
+    """What Python puts first on its path for a script, if that is a file."""
     return os.path.dirname(os.path.realpath(script)) if os.path.isfile(script) else None
 
 
@@ -186,18 +186,24 @@ def pythons_own_arguments(words: Sequence[str]) -> tuple[str, str, int]:
     return options, "", index
 
 
-def _interpreter_of(script: str, trust_neighbour: bool) -> str | None:
-    """The Python that a console script runs.
+def _python_of(
+    program: str, words: Sequence[str], typed: TypedCommand, environment: Mapping[str, str]
+) -> tuple[str | None, bool]:
+    """The Python that a command runs, and the value of `Command.is_plain_python`.
 
-    The script names it in its first lines, or on Windows near its end. A shim has one beside it.
+    A console script names it in its first lines, or on Windows near its end. A launcher's shim has one beside it.
     """
-    with contextlib.suppress(OSError), open(script, "rb") as file:
+    if PYTHON.fullmatch(program_name(program)):
+        return program, not set(typed.python_options) & IGNORE_PYTHONPATH
+    if typed.is_python:  # py reads the #! line only of a script that is its first argument.
+        version = [word for word in words[1:2] if PY_VERSION.fullmatch(word)]
+        return python_behind_py([program, *version], "".join(words[1:2]), environment), False
+    with contextlib.suppress(OSError), open(program, "rb") as file:
         start = file.read(1024)
-        is_exe = start.startswith(b"MZ") and os.path.getsize(script) < 1_000_000
-        pattern = rb"""(?:#!|'''exec' )(?:/usr/bin/env )?["']?([^\r\n"'\0]*python[\d.]*(?:\.exe)?)["']?(?:\s|$)"""
-        named = re.search(pattern, start + file.read() if is_exe else start)
+        is_exe = start.startswith(b"MZ") and os.path.getsize(program) < 1_000_000
+        named = re.search(SHEBANG, start + file.read() if is_exe else start)
         if named and (python := shutil.which(os.fsdecode(named[1]))):
-            return python
-    folder = os.path.dirname(script)
+            return python, not named[2] and b"/env " not in named[0]  # The job's PATH may lead env to another Python.
+    folder = os.path.dirname(program)
     nearby = os.pathsep.join([folder, os.path.dirname(folder)])
-    return shutil.which("python", path=nearby) if trust_neighbour else None
+    return shutil.which("python", path=nearby) if typed.launcher != NO_LAUNCHER else None, False

@@ -51,7 +51,7 @@ class TargetPython:
     def __init__(
         self, workspace: Workspace, python: str | None, options: Options, script_folder: str | None = None
     ) -> None:
-        self._script_folder = script_folder
+        self.script_folder = script_folder
         self.workspace = workspace
         self.options = options
         self.python, self._chosen_because = choose_python(python)
@@ -176,7 +176,7 @@ class TargetPython:
             "stacks_after": stacks_after,
             "torch": torch,
             "path": None,
-            "folder": self._script_folder or os.getcwd(),
+            "folder": self.script_folder or os.getcwd(),
         }
 
     def _spawn(self, child: ChildProcess, python: list[str], request: dict[str, Any]) -> subprocess.Popen[bytes]:

@@ -168,6 +168,8 @@ class Workspace:
             self.closed = True
         for process in list(self._trees):
             self.kill(process)
+        for job_object in self._commands.values():  # Elsewhere than on Windows, the reaper kills these.
+            job_object.close()
         shutil.rmtree(self.folder, ignore_errors=True)  # The reaper would too, but more slowly.
         _hang_up(self._reaper, patience=10)
 

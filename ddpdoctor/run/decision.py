@@ -16,6 +16,7 @@ from ddpdoctor.model.report import Report
 from ddpdoctor.output.text import one_line, printable
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch
+from ddpdoctor.process.target import TargetPython
 from ddpdoctor.run.fix import Fix, Moment, can_apply, choose_fix, describe_fix
 from ddpdoctor.run.stopping import launcher_would_fail
 
@@ -75,12 +76,12 @@ class Examiner(Frontend):
     on_advice: Callable[[list[Finding]], None] = lambda findings: None
     decision: Decision | None = None
 
-    def run(self, options: Options) -> Decision:
+    def run(self, options: Options, target: TargetPython | None = None) -> Decision:
         """Examine the job, and decide."""
         if self.flags.fix:
             rules = self.catalog.env_rules()
             options = replace(options, prefer=lambda change: can_apply(change, self.job, rules, self.moment))
-        report = check_job(self.job, options, self, self.catalog)
+        report = check_job(self.job, options, self, self.catalog, target)
         return self.decision or self._decide(report, None, None)
 
     def progress(self, activity: str) -> None:
@@ -137,7 +138,7 @@ def _say_the_verdict(decision: Decision, flags: RunFlags, show_report: Callable[
     if flags.dry_run:
         return
     if decision.stopped:
-        what = {"before": "the command was not run", "launch": "the launcher was stopped before it started any rank"}
+        what = {"before": "the job was not started", "launch": "the launcher was stopped before it started any rank"}
         way_on = f"To start the job all the same, give `ddpdoctor run` this: --ignore {','.join(decision.faults)}"
         say(f"ddpdoctor: {what.get(decision.moment, 'the job was stopped')}. {way_on}")
     elif decision.faults:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 import subprocess
@@ -52,46 +53,65 @@ class Ending:
         return bool(self.exit_code) and not self.lost_its_reader
 
 
-def execute(
-    words: Sequence[str], env: Mapping[str, str], workspace: Workspace, on_start: Callable[[int], None], output: int = 1
-) -> Ending:
-    """Run a command to its end, with its standard output on the descriptor `output`. Call it in the main thread.
+class Execution:
+    """One run of a command, with its standard output on the descriptor `output`. Use it in the main thread."""
 
-    `on_start` is given its process id. Once the command has started, nothing that goes wrong here is raised. What it
-    leaves running lives on.
-    """
-    transcript = Transcript()
-    variables = _variables(env, output)
-    streams = Output(output, transcript)
-    if sys.platform == "win32":
-        signals = ConsoleSignals()
-    else:
-        signals = Signals(words, streams.resize)
-    with signals:
+    def __init__(self, words: Sequence[str], env: Mapping[str, str], workspace: Workspace, output: int) -> None:
+        self.words, self.env = words, _variables(env, output)
+        self._workspace, self._output = workspace, output
+        self._transcript = Transcript()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @functools.cached_property
+    def _streams(self) -> Output:
+        return Output(self._output, self._transcript)
+
+    def start(self, more_variables: Mapping[str, str], **settings: Any) -> subprocess.Popen[bytes]:
+        """Start the command. Unless `finish` follows, it is killed when the workspace closes."""
+        redirected = {"stdout": self._streams.stdout, "stderr": self._streams.stderr}
+        variables = {**self.env, **more_variables}
         try:
-            redirected = {"stdout": streams.stdout, "stderr": streams.stderr}
-            process = _start(words, workspace, env=variables, **redirected, **signals.settings())
+            self._process = _start(self.words, self._workspace, env=variables, **redirected, **settings)
         except OSError as error:
-            raise UsageError(f"can't run {words[0]!r}: {error.strerror}") from error
-        finally:
-            streams.hand_over()
-        on_start(process.pid)
-        code = signals.wait(process)
-        workspace.disown(process)
-    was_told_to_stop = signals.was_told_to_stop
-    try:
-        streams.drain()
-        if code < 0 or code >= FIRST_WINDOWS_CRASH:  # What a shell would add, and what tells a kill from a crash.
-            last_word = f"terminated with signal {signal_name(-code)}" if code < 0 else f"failed with exit code {code}"
-            transcript.add(process, f"\nThe command {last_word}\n".encode())
-    except BaseException as error:  # Ctrl-C and SIGTERM end the wait for a slow reader. The exit code stays the job's.
-        was_told_to_stop = was_told_to_stop or not isinstance(error, Exception)
-    # sys.exit takes a signed 32-bit number.
-    exit_code = 128 - code if code < 0 else code - 2**32 if code >= 2**31 else code
-    lost_its_reader = streams.has_lost_a_reader and (
-        exit_code == SIGPIPE_EXIT or b"Broken pipe" in transcript.open().read()
-    )
-    return Ending(exit_code, was_told_to_stop, transcript, streams.losses, lost_its_reader)
+            raise UsageError(f"can't run {self.words[0]!r}: {error.strerror}") from error
+        return self._process
+
+    def finish(self, on_start: Callable[[int], None]) -> Ending:
+        """Run the command to its end, and start it if that has not been done. `on_start` is given its process id.
+
+        Once the command has started, nothing that goes wrong here is raised. What it leaves running lives on.
+        """
+        streams = self._streams
+        if sys.platform == "win32":
+            signals = ConsoleSignals()
+        else:
+            signals = Signals(self.words, streams.resize)
+        with signals:
+            try:
+                process = self._process or self.start({}, **signals.settings())
+            finally:
+                streams.hand_over()
+            on_start(process.pid)
+            code = signals.wait(process)
+            self._workspace.disown(process)
+        return self._ending(code, signals.was_told_to_stop)
+
+    def _ending(self, code: int, was_told_to_stop: bool) -> Ending:
+        """Wait for the last of the output. `code` is Popen's."""
+        streams, transcript = self._streams, self._transcript
+        try:
+            streams.drain()
+            if code < 0 or code >= FIRST_WINDOWS_CRASH:  # What a shell would add, and what tells a kill from a crash.
+                how = f"terminated with signal {signal_name(-code)}" if code < 0 else f"failed with exit code {code}"
+                transcript.add(self, f"\nThe command {how}\n".encode())
+        except BaseException as error:  # Ctrl-C and SIGTERM end the wait for a slow reader. The job's code stays.
+            was_told_to_stop = was_told_to_stop or not isinstance(error, Exception)
+        # sys.exit takes a signed 32-bit number.
+        exit_code = 128 - code if code < 0 else code - 2**32 if code >= 2**31 else code
+        lost_its_reader = streams.has_lost_a_reader and (
+            exit_code == SIGPIPE_EXIT or b"Broken pipe" in transcript.open().read()
+        )
+        return Ending(exit_code, was_told_to_stop, transcript, streams.losses, lost_its_reader)
 
 
 def _start(words: Sequence[str], workspace: Workspace, **settings: Any) -> subprocess.Popen[bytes]:

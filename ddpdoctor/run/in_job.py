@@ -1,13 +1,15 @@
 """The doctor as the start-up hook runs it: a child of the job's own process, with that process's variables.
 
-It reads one request from standard input (`inside/hook/_ddpdoctor_watch.py` makes them), and writes the answer to the
-file that the request names. If it fails there is no answer, and the job goes on as it is.
+Its standard input has two lines: how it was started, and one request (`inside/hook/_ddpdoctor_watch.py` makes them).
+Under torchrun a whole import of torch lies between the two. It writes the answer to the file that the request names.
+If it fails there is no answer, and the job goes on as it is.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import json
 import os
 import sys
@@ -15,6 +17,7 @@ import threading
 from dataclasses import replace
 from typing import Any, Mapping
 
+from ddpdoctor.launchers.command import folder_of, read_words
 from ddpdoctor.launchers.parsed import changed_settings, job_from_rank_0, job_from_settings
 from ddpdoctor.launchers.rank_variables import WORLD_SIZES
 from ddpdoctor.launchers.resolve import resolve_job
@@ -28,6 +31,8 @@ from ddpdoctor.output.files import write_atomically
 from ddpdoctor.output.hiding import secrets_are_shown, show_secrets
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch, patch_list
+from ddpdoctor.process.target import TargetPython
+from ddpdoctor.process.workspace import Workspace
 from ddpdoctor.ranks.sources.hook_channel import HookChannel
 from ddpdoctor.run.decision import Decision, Examiner, RunFlags, announce, say
 from ddpdoctor.util.sockets import free_port, port_is_taken
@@ -63,15 +68,33 @@ def how_to_call(job: Job, options: Options, flags: RunFlags, examined: str, join
     }
 
 
-def main(request: dict[str, Any]) -> None:
+def main(start: dict[str, Any]) -> None:
     """Answer one request of the hook."""
-    threading.Thread(target=_exit_with_the_job, daemon=True).start()
-    show_secrets(request["run"]["shows_secrets"])
+    show_secrets(start["run"]["shows_secrets"])
+    with contextlib.suppress(KeyboardInterrupt):  # The job has had it too.
+        target, catalog = None, None
+        if start["torchrun_arguments"] is not None:
+            with contextlib.suppress(Exception):  # The examination will meet it again, and say so.
+                target, catalog = _import_ahead(start)
+        line = sys.stdin.readline()
+        if line:
+            threading.Thread(target=_exit_with_the_job, daemon=True).start()
+            _reply({**start, **json.loads(line)}, target, catalog)
+
+
+def _import_ahead(start: Mapping[str, Any]) -> tuple[TargetPython, Catalog]:
+    """Start the import of torch, and load the plug-ins. If no request follows, the reaper cleans up."""
+    options = from_json(Options, start["run"]["options"])
+    script = read_words(["torchrun", *start["torchrun_arguments"]]).script
+    target = TargetPython(Workspace(), start["python"], options, folder_of(script))
+    importlib.import_module("ddpdoctor.examine.examination")
+    return target, Catalog.installed(options.timeout)
+
+
+def _reply(request: Mapping[str, Any], target: TargetPython | None, catalog: Catalog | None) -> None:
     events = HookChannel(os.path.dirname(request["answer"]))
     try:
-        write_atomically(request["answer"], json.dumps(_answer(request, events)))
-    except KeyboardInterrupt:
-        pass  # The job has had it too.
+        write_atomically(request["answer"], json.dumps(_answer(request, events, target, catalog)))
     except Exception as error:
         if not events.tell(Fault(f"{type(error).__name__}: {error}")):
             say(f"ddpdoctor: the job goes on unexamined: {type(error).__name__}: {error}")
@@ -82,7 +105,9 @@ def _exit_with_the_job() -> None:
     os._exit(1)  # The reaper cleans up.
 
 
-def _answer(request: Mapping[str, Any], events: HookChannel) -> dict[str, Any]:
+def _answer(
+    request: Mapping[str, Any], events: HookChannel, target: TargetPython | None, catalog: Catalog | None
+) -> dict[str, Any]:
     run, variables = request["run"], dict(os.environ)
     flags = from_json(RunFlags, run["flags"])
     job = _job_of(request, flags, events.folder)
@@ -91,7 +116,10 @@ def _answer(request: Mapping[str, Any], events: HookChannel) -> dict[str, Any]:
     if request["moment"] == "init" and not (job.master_port and port_is_taken(job.master_port)):
         flags = replace(flags, fix=False)  # The other ranks wait for a change only where the port is busy.
     options = from_json(Options, run["options"])
-    catalog = Catalog.installed(options.timeout)
+    catalog = catalog or Catalog.installed(options.timeout)
+    if target and target.script_folder != job.script_folder:  # torchrun has read its arguments in another way.
+        target.workspace.close()
+        target = None
 
     def pass_on(decision: Decision) -> None:
         location = from_json(Location, request["location"]) if request.get("location") else None
@@ -105,7 +133,7 @@ def _answer(request: Mapping[str, Any], events: HookChannel) -> dict[str, Any]:
         with contextlib.suppress(OSError):
             events.tell(Examining(activity))
 
-    decision = Examiner(request["moment"], job, flags, catalog, variables, pass_on, progress).run(options)
+    decision = Examiner(request["moment"], job, flags, catalog, variables, pass_on, progress).run(options, target)
     return {
         "stop": decision.stopped,
         "env": decision.change.env,

@@ -11,7 +11,7 @@ from typing import Iterator, Sequence
 from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.examine.judge import judge
 from ddpdoctor.launchers.command import Command
-from ddpdoctor.model.activity import JobActivity
+from ddpdoctor.model.activity import JobActivity, PythonpathUse
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.frontend import Role
 from ddpdoctor.model.job import Job
@@ -26,9 +26,9 @@ from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch, hook_variables
 from ddpdoctor.process.workspace import NoTemporaryFolder, Workspace, changed
 from ddpdoctor.ranks.records import recorder_list
-from ddpdoctor.run import closing
+from ddpdoctor.run import closing, held
 from ddpdoctor.run.decision import Decision, Examiner, RunFlags, announce, say
-from ddpdoctor.run.execute import Ending, execute
+from ddpdoctor.run.execute import Ending, Execution
 from ddpdoctor.run.hangs import KILLED_EXIT, HangHandler
 from ddpdoctor.run.in_job import ANY_LAUNCHER, how_to_call
 from ddpdoctor.run.permanent import steps_for_patches, steps_for_settings
@@ -54,6 +54,9 @@ class JobRunner:
         self._told: set[str] = set()
         """The codes of the `run` scope's findings that have been printed."""
         self._progress = Progress(None)
+        self._folder = ""
+        """The job's own, if it has the hook."""
+        self._pythonpath_uses: tuple[PythonpathUse, ...] = ()
         self._ranks: RankWatcher | None = None
         self._watcher: JobWatcher | None = None
         self._hangs: HangHandler | None = None
@@ -63,11 +66,35 @@ class JobRunner:
     def _latest(self) -> Decision | None:
         return self._decisions[-1] if self._decisions else None
 
-    def examine_first(self) -> Decision | None:
-        """Examine the job that the command describes, before it starts. After a fault in the doctor it gives None."""
-        with contextlib.nullcontext() if self._flags.dry_run else self._surviving_faults():
-            self._examine()
-        return self._latest
+    def dry_run(self) -> int:
+        """Only examine the job that the command describes, and return the exit code for that."""
+        decision = self._examine()
+        return 1 if decision.stopped else 0 if decision.change else decision.report.exit_code()
+
+    def run(self, examines_first: bool, with_hook: bool) -> int:
+        """Run the job unless its examination stops it, and return its exit code, whatever becomes of the doctor."""
+        with Workspace(with_folder=False) as workspace, contextlib.ExitStack() as watching:
+            # `--fix` may change what torchrun has to start with.
+            starts_early = self._job.launcher_info.is_torchrun and not self._flags.fix
+            execution = self._prepare(workspace, with_hook) if starts_early else None
+            if execution and self._folder:
+                with self._surviving_faults():
+                    held.start_held(self._command, execution, self._folder)
+            if examines_first:
+                with self._surviving_faults():
+                    self._examine()
+            first = self._latest
+            if first and first.stopped:
+                return 1
+            execution = execution or self._prepare(workspace, with_hook)
+            if self._folder:
+                with self._surviving_faults():
+                    self._watch(execution.words, watching)
+            if self._lacks:
+                say(f"ddpdoctor: the job runs without the doctor's help: {self._lacks}")
+            ending = execution.finish(self._on_start)
+        self._progress.stop()
+        return self._finish(ending, speaks_for_node=first is None or first.role is not None)
 
     @contextlib.contextmanager
     def _surviving_faults(self) -> Iterator[None]:
@@ -80,7 +107,8 @@ class JobRunner:
         except Exception as error:
             self._faults.append(f"{type(error).__name__}: {error}")
 
-    def _examine(self) -> None:
+    def _examine(self) -> Decision:
+        """Examine the job that the command describes."""
         if self._command.gpus:  # For the examination only: the job's own variables have been kept.
             os.environ["CUDA_VISIBLE_DEVICES"] = self._command.gpus
         with Progress(sys.stderr) as progress:
@@ -103,31 +131,26 @@ class JobRunner:
             listeners = (on_decision, progress, on_interrupt, on_advice)
             examiner = Examiner("before", self._job, self._flags, self._catalog, self._variables, *listeners)
             self._decisions.append(examiner.run(self._options))
+        return self._decisions[-1]
 
-    def launch(self, with_hook: bool) -> int:
-        """Run the job with what has been decided so far, and return its exit code, whatever becomes of the doctor."""
-        first = self._latest
-        change = first.change if first else Change()
+    def _prepare(self, workspace: Workspace, with_hook: bool) -> Execution:
+        """The command with what has been decided so far, and with the hook's variables."""
+        change = self._latest.change if self._latest else Change()
         env = changed(self._variables, change.env)
         words = self._command.with_flags(change.launcher_args, self._case().release("torch"))
-        with Workspace(with_folder=False) as workspace, contextlib.ExitStack() as watching:
-            # `python -c` is a helper, and is left alone unless it needs a patch.
-            if with_hook and (change.patches or not self._command.runs_inline_code):
-                with self._surviving_faults():
-                    self._watch(words, env, change, workspace.new_folder("-job"), watching)
-            if self._lacks:
-                say(f"ddpdoctor: the job runs without the doctor's help: {self._lacks}")
-            ending = execute(words, env, workspace, self._on_start, output=2 if self._output.takes_stdout else 1)
-        self._progress.stop()
-        return self._finish(ending, speaks_for_node=first is None or first.role is not None)
+        # `python -c` is a helper, and is left alone unless it needs a patch.
+        if with_hook and (change.patches or not self._command.runs_inline_code):
+            with self._surviving_faults():
+                folder = workspace.new_folder("-job")
+                uses = uses_of_pythonpath(scripts_named_by(words, env), env)
+                hook = self._hook_variables(change, folder, env)
+                env.update(sparing_pythonpath(hook, uses, env) if uses else hook)
+                self._folder, self._pythonpath_uses = folder, uses
+        return Execution(words, env, workspace, output=2 if self._output.takes_stdout else 1)
 
-    def _watch(
-        self, words: list[str], env: dict[str, str], change: Change, folder: str, watching: contextlib.ExitStack
-    ) -> None:
-        """Add the hook's variables to `env`, and follow the job until `watching` is closed."""
-        uses = uses_of_pythonpath(scripts_named_by(words, env), env)
-        hook = self._hook_variables(change, folder, env)
-        env.update(sparing_pythonpath(hook, uses, env) if uses else hook)
+    def _watch(self, words: Sequence[str], watching: contextlib.ExitStack) -> None:
+        """Follow the job until `watching` is closed."""
+        folder, uses = self._folder, self._pythonpath_uses
         activity = JobActivity(
             fix=self._flags.fix,
             examined=bool(self._decisions),
@@ -171,6 +194,8 @@ class JobRunner:
     def _on_start(self, pid: int) -> None:
         if self._hangs:
             self._hangs.command_pid = pid
+        if self._folder:
+            held.release(self._folder)
 
     def _say_where_the_ranks_stood(self) -> None:
         report = self._hangs and self._hangs.after_cancelling()
@@ -179,9 +204,9 @@ class JobRunner:
 
     def _examined(self) -> str:
         """What the hook need not examine again: the whole "job", one Python, or nothing."""
-        if not self._decisions:
-            return ""
-        return "job" if self._job.launcher_info.is_torchrun or self._job.place else self._case().python
+        if self._job.launcher_info.is_torchrun or (self._decisions and self._job.place):
+            return "job"
+        return self._case().python if self._decisions else ""
 
     def _joins_as(self) -> str | None:
         """The launcher that is known to run under the doctor on every node of the job."""

@@ -1,6 +1,7 @@
 """What `ddpdoctor run` and its start-up hook add to a job."""
 
 import json
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 from tests.benchmarks.timing import DOCTOR, IMPORT_TORCH, medians, ratio, seconds
 
 STARTS = 20
+TORCHRUN = [str(Path(DOCTOR).with_name("torchrun")), "--nproc-per-node", "2", "empty.py"]
 # It runs under the doctor, so that the Pythons which it times get the real hook, and it can take that away from others.
 TIME_STARTS = f"""
 import json, os, statistics, subprocess, sys, time
@@ -27,7 +29,7 @@ def figures():
         Path(folder, "empty.py").touch()
         Path(folder, "starts.py").write_text(TIME_STARTS)
         Path(folder, "starts.sh").write_text(f"{sys.executable} starts.py\n")
-        Path(folder, "train.sh").write_text(f"{Path(DOCTOR).with_name('torchrun')} --nproc-per-node 2 empty.py\n")
+        Path(folder, "train.sh").write_text(f"{shlex.join(TORCHRUN)}\n")
 
         def under_run(script):
             command = [DOCTOR, "run", "--", "sh", script]
@@ -37,9 +39,10 @@ def figures():
         times = medians(
             torch=lambda: seconds(IMPORT_TORCH),
             alone=lambda: seconds(["sh", "train.sh"], cwd=folder),
-            examined=lambda: seconds([DOCTOR, "run", "--", "sh", "train.sh"], cwd=folder),
+            direct=lambda: seconds([DOCTOR, "run", "--", *TORCHRUN], cwd=folder),
+            wrapped=lambda: seconds([DOCTOR, "run", "--", "sh", "train.sh"], cwd=folder),
             hook=lambda: json.loads(under_run("starts.sh").stdout),
         )
     yield ratio("added to a Python's start by the hook / import torch", times["hook"], times["torch"], 0.03)
-    added = times["examined"] - times["alone"]
-    yield ratio("added by run to torchrun in a shell script / import torch", added, times["torch"], 1.5)
+    for way, launch in (("direct", "torchrun"), ("wrapped", "torchrun in a shell script")):
+        yield ratio(f"added by run to {launch} / import torch", times[way] - times["alone"], times["torch"], 0.7)

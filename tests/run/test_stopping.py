@@ -111,7 +111,7 @@ def test_a_job_that_goes_on_after_an_error_still_gets_its_patches(tmp_path, cpu_
 def test_a_launcher_that_would_fail_is_stopped_and_the_flag_that_is_named_starts_it(tmp_path, busy_port):
     command = ["--budget=0", "--", *TORCHRUN, f"--master-port={busy_port}", script(tmp_path, "")]
     stopped = doctor("run", *command)
-    assert "the command was not run" in stopped.err
+    assert "the job was not started" in stopped.err
     started = doctor("run", *re.search(r"--ignore [\w,-]+", stopped.err)[0].split(), *command)
     assert "Traceback" in started.err
 

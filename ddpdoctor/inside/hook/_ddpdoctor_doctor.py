@@ -22,6 +22,8 @@ from typing import Any
 
 hook: Any = sys.modules.get("_ddpdoctor_hook")
 POLL_SECONDS = 0.01
+_ahead: list[tuple[Any, Any]] = []
+"""The doctor that was started ahead of its question, if one was, and what it inherited."""
 
 
 def read_variable(name: str) -> Any:
@@ -64,8 +66,7 @@ def ask(moment: str, key: list[Any], **request: Any) -> dict[str, Any]:
     except FileExistsError:
         return overhear(moment, key, 0)
     try:
-        request.update(moment=moment, python=sys.executable, answer=answer)
-        _run_doctor(read_variable(hook.RUN), request)
+        _run_doctor({**request, "moment": moment, "answer": answer})
     finally:
         open(answer, "a").close()  # So that the others go on, whatever became of the doctor.
     return overhear(moment, key, 0)
@@ -93,18 +94,58 @@ def _wait_for(path: str, seconds: float) -> bool:
     return os.path.exists(path)
 
 
-def _run_doctor(run: dict[str, Any], request: dict[str, Any]) -> None:
-    """Run the doctor to its end. It ends by itself if this process dies, since its standard input then closes."""
-    line = json.dumps({**request, "run": run}, default=str).encode() + b"\n"
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-    doctor: Any = subprocess.Popen(run["command"], env=_variables_without_hook(), **pipes)
+def start_ahead(arguments: list[str]) -> None:
+    """Start the doctor that the torchrun with these arguments is going to ask."""
+    if not _ahead:
+        _ahead.append((_start_doctor(arguments), _inheritance()))
+
+
+def _run_doctor(request: dict[str, Any]) -> None:
+    """Put the request to a doctor, and end that doctor once it has answered."""
+    doctor, inherited = _ahead.pop() if _ahead else (None, None)
+    if doctor and inherited != _inheritance():
+        _end(doctor)
+        doctor = None
+    doctor = doctor or _start_doctor(None)
+    give_up = time.monotonic() + read_variable(hook.RUN)["seconds"]
     try:
-        doctor.stdin.write(line)
-        doctor.stdin.flush()
-        doctor.wait(run["seconds"])
+        _send(doctor, request)
+        while doctor.poll() is None and not _wait_for(request["answer"], POLL_SECONDS):
+            if time.monotonic() > give_up:
+                raise TimeoutError("the examination did not end")
     finally:
-        doctor.kill()
-        doctor.communicate()
+        _end(doctor)
+
+
+def _start_doctor(arguments: list[str] | None) -> Any:
+    """Start a doctor. It ends by itself if this process does, since its standard input then closes."""
+    run = read_variable(hook.RUN)
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+    doctor = subprocess.Popen(run["command"], env=_variables_without_hook(), **pipes)
+    _send(doctor, {"run": run, "python": sys.executable, "torchrun_arguments": arguments})
+    return doctor
+
+
+def _send(doctor: Any, message: dict[str, Any]) -> None:
+    doctor.stdin.write(json.dumps(message, default=str).encode() + b"\n")
+    doctor.stdin.flush()
+
+
+def _end(doctor: Any) -> None:
+    doctor.kill()
+    doctor.communicate()
+
+
+def _inheritance() -> list[Any]:
+    """What a child gets from this process. Importing torch can change that: OpenMP may bind the thread to one CPU."""
+    inherited: list[Any] = [_variables_without_hook(), os.getcwd()]
+    if sys.platform != "win32":
+        import resource
+
+        inherited += [resource.getrlimit(limit) for name, limit in vars(resource).items() if name.startswith("RLIMIT_")]
+    if sys.platform == "linux":
+        inherited.append(os.sched_getaffinity(0))
+    return inherited
 
 
 def _variables_without_hook() -> dict[str, str]:

@@ -18,6 +18,10 @@ RUN = "PYTHONDDPDOCTOR_RUN"
 """The variable that says how to call the doctor, and what it has examined. Without it the hook only patches."""
 ALONE_ON_PATH = "PYTHONDDPDOCTOR_ALONE_ON_PATH"
 """The variable that is set if PYTHONPATH was empty before the hook was put on it."""
+HELD = "PYTHONDDPDOCTOR_HELD"
+"""The variable that is set for a torchrun which was started before the verdict."""
+ON_HOLD, RELEASED = "on-hold", "released"
+"""The names of one file in the job's folder, before and after that torchrun is let go."""
 
 C10D = "torch.distributed.distributed_c10d"
 LAUNCHERS = {
@@ -55,6 +59,22 @@ def _notify(function: str, *arguments: Any) -> None:
         pass
 
 
+def _wait_for_the_verdict() -> None:
+    """Hold torchrun until `ddpdoctor run` lets it go on. If the doctor stops the job or dies, this never returns."""
+    import time
+
+    while os.path.exists(os.path.join(os.environ[FOLDER], ON_HOLD)):
+        time.sleep(0.01)
+    if not os.path.exists(os.path.join(os.environ[FOLDER], RELEASED)):
+        os._exit(1)
+
+
+def _may_be_a_launcher() -> bool:
+    """Whether this Python runs torchrun, or some module with -m whose package is being imported."""
+    program: str = os.path.basename(getattr(sys, "argv", [""])[0])
+    return program == "-m" or program.startswith("torchrun")
+
+
 class ImportWatcher:
     """An import hook that acts on a few modules as they load, before any other module can import a name from them."""
 
@@ -62,6 +82,10 @@ class ImportWatcher:
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name == "torch" and _may_be_a_launcher():
+            _notify("before_torch")
+        if name in LAUNCHERS and os.environ.pop(HELD, ""):
+            _wait_for_the_verdict()
         if name not in (C10D, ACCELERATE, *LAUNCHERS, *awaited) or name in self._finding:
             return None
         from importlib.util import find_spec

@@ -22,11 +22,18 @@ patches: Any = hook and hook.load_beside("_ddpdoctor_patches")
 
 NO_SCRIPT = re.compile(r"-c?$|(?:torchrun|accelerate|deepspeed|ds|pip|setup)\b|torch\.")
 """Programs that import torch and are not the job: helpers, and launchers, which have their own moment."""
+TORCHRUN = re.compile(r"(?:torchrun(?:\.exe|-script\.py)?|torch\.distributed\.(?:run|launch))$")
 WORLD_SIZES = ((doctor and doctor.read_variable(hook.RUN)) or {}).get("world_sizes", ())
 """The variables in which launchers give the job's size, the innermost launcher's first."""
 STARTED_WITH = {name: os.environ[name] for name in WORLD_SIZES if name in os.environ}
 SECONDS_FOR_RANK_0 = 20.0
 _wrapped: set[str] = set()
+
+
+def before_torch() -> None:
+    """Have the doctor import torch while torchrun does. Other launchers change the variables before they ask."""
+    if TORCHRUN.match(_program()) and not _was_examined(whole_job=True):
+        doctor.start_ahead(sys.argv[1:])
 
 
 def on_find(name: str) -> None:

@@ -1,0 +1,36 @@
+"""Starts torchrun before the verdict, so that it imports torch while the doctor does.
+
+The hook holds it before the first line of torchrun's own module, until a file in the job's folder is renamed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from ddpdoctor.inside.hook._ddpdoctor_hook import HELD, ON_HOLD, RELEASED
+from ddpdoctor.launchers.ask import output_of
+from ddpdoctor.launchers.command import Command
+from ddpdoctor.run.execute import Execution
+from ddpdoctor.run.job_folder import JobFolder
+
+# A torch.py of the user's is no package, and importing it would run it.
+IS_SAFE_TO_START = (
+    "import sys, importlib.util as util; "
+    "print('_ddpdoctor_hook' in sys.modules and bool(util.find_spec('torch').submodule_search_locations))"
+)
+
+
+def start_held(command: Command, execution: Execution, folder: str) -> None:
+    """Start the command, if its Python is seen to load the hook. Without the hook, nothing would hold it."""
+    python = command.job.python
+    if python and command.is_plain_python and output_of([python, "-c", IS_SAFE_TO_START], execution.env) == "True":
+        JobFolder(folder).tidy()  # The hook writes heartbeats only into a folder that is marked as watched.
+        open(os.path.join(folder, ON_HOLD), "w").close()
+        execution.start({HELD: "1"})
+
+
+def release(folder: str) -> None:
+    """Let a torchrun that is held go on. Unlike a new file, a new name needs no room on the disk."""
+    with contextlib.suppress(OSError):
+        os.rename(os.path.join(folder, ON_HOLD), os.path.join(folder, RELEASED))
