@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from argparse import REMAINDER, ArgumentParser, Namespace
 from dataclasses import replace
@@ -32,6 +33,7 @@ def configure_run(parser: ArgumentParser) -> None:
 
 def run_run(arguments: Namespace) -> int:
     """Run a command, and examine the job that it starts: beforehand if the command shows that, else from inside."""
+    gc.disable()  # The job waits for these imports, which make many objects and little garbage.
     from ddpdoctor.examine.examination import reject_unknown_names
     from ddpdoctor.launchers.command import read_command
     from ddpdoctor.launchers.resolve import resolve_job
@@ -59,6 +61,8 @@ def run_run(arguments: Namespace) -> int:
         if examines_first:
             raise
     catalog, options = Catalog.installed(arguments.timeout), options_from(arguments)
+    gc.freeze()
+    gc.enable()
     reject_unknown_names(options, catalog)
     flags = RunFlags(
         arguments.fix, arguments.dry_run, arguments.strict, arguments.hang_timeout, arguments.on_hang == "kill"

@@ -98,6 +98,7 @@ def import_torch(journal: Journal) -> None:
     gc.disable()  # The import makes many objects and little garbage.
     import torch
 
+    gc.freeze()  # Or each fork would go through them all, and copy their memory.
     gc.enable()
     sys.meta_path.remove(heartbeat)
     if not hasattr(torch, "_C"):
