@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import os
 import sys
@@ -15,7 +14,6 @@ from ddpdoctor.model.errors import UsageError
 if TYPE_CHECKING:
     from ddpdoctor.logs.unread import Unread
 
-ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 MAX_LOGS = 10_000
 
 
@@ -26,8 +24,6 @@ def configure_explain(parser: ArgumentParser) -> None:
 
 def run_explain(arguments: Namespace) -> int:
     """Explain the logs that the arguments name, or standard input."""
-    # On a short log, imports are nearly the whole cost, and they make many objects but little garbage.
-    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     from ddpdoctor.plugins.catalog import Catalog
     from ddpdoctor.process.own_command import own_command
     from ddpdoctor.ranks.explain import explain_files
@@ -42,7 +38,6 @@ def run_explain(arguments: Namespace) -> int:
     output = destination_of(arguments)
     report = explain_files(_opened(paths), Catalog.installed(), doctor=own_command(), unread=unread)
     output.deliver(report, output.stdout)
-    gc.freeze()  # Or Python would search them all for garbage on its way out.
     return report.exit_code(arguments.strict)
 
 

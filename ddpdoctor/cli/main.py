@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import errno
+import gc
 import importlib
 import os
 import signal
@@ -33,6 +34,7 @@ USAGE_EXIT = 2
 INTERNAL_ERROR_EXIT = 3
 INTERRUPTED_EXIT = 130
 CLOSED_PIPE_EXIT = 141
+ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,6 +55,7 @@ def _terminate(*_: object) -> NoReturn:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code. A failure of the doctor itself is never 1, which means "not ready"."""
     signal.signal(signal.SIGTERM, _terminate)
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)  # The imports make many objects, and little garbage.
     words = list(sys.argv[1:] if arguments is None else arguments)
     lacks_stdout = sys.stdout is None and (words[:1] != ["run"] or "--dry-run" in words)  # A job can do without.
     fill_closed_descriptors()
@@ -67,6 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             exit_code = _report_failed_write(stdout.failures[0])
         stderr.finish()
     show_secrets(False)
+    gc.freeze()  # Or Python would search them all for garbage on its way out.
     return exit_code
 
 
