@@ -16,7 +16,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --quiet
 PYTEST := $(BIN)/python -m pytest
 HAS_TORCH := -c "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
-LAB_PYTHONS := linux-1.7.1 linux-cuda windows-1.7.1
+LAB_PYTHONS := launchers linux-1.7.1 linux-cuda windows-1.7.1
 MATRIX_PYTHONS := linux-1.13.1 linux-2.4.1 linux-newest installers frameworks lightning-1.5 \
 	windows-1.11.0 windows-2.4.1 windows-2.9.1 windows-2.14.1 mpich open-mpi-5 intel-mpi
 LAB_PACKAGES := wine wine64 nftables iproute2 util-linux slurm-wlm munge gcc curl openmpi-bin pdsh tcsh fish
@@ -32,7 +32,7 @@ run: .venv/doctor
 	fi
 
 test: .venv/tools
-	$(PYTEST) -n 3 -m "not lab and not matrix and not gpu" $(ARGS)
+	$(PYTEST) -n 3 --dist worksteal -m "not lab and not matrix and not gpu" $(ARGS)
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from importlib import metadata
@@ -13,16 +14,24 @@ from tests.lab.windows import Windows, install_doctor
 # A shell starts background jobs with Ctrl-C ignored, and the doctors under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Or each import of torch starts threads for numpy, which spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+gc.set_threshold(100_000)  # Collecting the tests makes many objects, and little garbage.
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def lab_python():
-    """Gives an interpreter from tests/lab/pythons.py by name, or skips the test if it is not built."""
+    """Gives an interpreter from tests/lab/pythons.py by name, and fails the test if it is not built."""
 
     def find(name):
-        return pythons.find(name) or pytest.skip(f"{name} is not built: python -m tests.lab.pythons {name}")
+        return pythons.find(name) or pytest.fail(f"{name} is not built: python -m tests.lab.pythons {name}")
 
     return find
 

@@ -61,6 +61,12 @@ def test_the_manuals_links_lead_somewhere():
             assert (page.parent / target).exists(), (page, target)
 
 
+def test_the_workflow_names_only_files_that_exist():
+    named = re.findall(r"tests/[\w/]+\.py", (ROOT / ".github/workflows/ci.yml").read_text())
+    assert named
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     """A wheel, an sdist and a git repository, made from a copy of the tracked files."""

@@ -15,15 +15,21 @@ def test_the_readme_has_each_way():
     assert [way.split()[0] for way in WAYS] == ["uv", "pipx", "conda"]
 
 
-@pytest.mark.matrix
-@pytest.mark.parametrize("way", WAYS, ids=lambda way: way.split()[0])
-def test_it_examines_the_active_environment_and_leaves_it_untouched(lab_python, tmp_path, way):
+def with_its_installer(way):
+    """The way, and the lab's environment that has its program."""
+    program = way.split()[0]
+    tools, mark = ("installers", pytest.mark.matrix) if program == "conda" else ("launchers", pytest.mark.lab)
+    return pytest.param(way, tools, marks=mark, id=program)
+
+
+@pytest.mark.parametrize(("way", "tools"), [with_its_installer(way) for way in WAYS])
+def test_it_examines_the_active_environment_and_leaves_it_untouched(lab_python, tmp_path, way, tools):
     old, clone = lab_python("linux-1.7.1"), tmp_path / "clone"
     for name in subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines():
         (clone / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, clone / name)
     env = {
-        "PATH": f"{old.parent}:{tmp_path}/bin:{lab_python('installers').parent}:/usr/bin:/bin",
+        "PATH": f"{old.parent}:{tmp_path}/bin:{lab_python(tools).parent}:/usr/bin:/bin",
         "CONDA_PREFIX": old.parent.parent,
         "VIRTUAL_ENV": "",
         "CONDA_CHANNELS": "conda-forge",

@@ -5,11 +5,10 @@ import sys
 
 import pytest
 
-from ddpdoctor import free_port
 from tests.lab.doctor import LAB
 from tests.lab.hangs import Job, under_run
 from tests.lab.jobs import TORCHRUN
-from tests.lab.peer_service import peer_service
+from tests.lab.service import slow_service
 
 pytestmark = pytest.mark.lab
 
@@ -60,7 +59,7 @@ def ranks_by_code(job):
 @pytest.mark.parametrize("way", AT_WORK)
 def test_a_rank_at_work_is_called_busy(tmp_path, way):
     launcher = [sys.executable] if way == "forks_its_ranks" else TWO_RANKS
-    with peer_service(BUSY_SECONDS) as port, start([*launcher, WAITING, way], tmp_path, PEER_PORT=port) as job:
+    with slow_service() as port, start([*launcher, WAITING, way], tmp_path, SERVICE_PORT=port) as job:
         assert_it_was_left_to_finish(job)
         assert ranks_by_code(job).get("rank-busy") == [0], job.output
         assert "was not seen" not in job.output
@@ -91,11 +90,8 @@ def test_attach_sees_no_hang_either(tmp_path, way, code, exit_code):
     assert attached.finding(code)["ranks"] == [0]
 
 
-@pytest.mark.parametrize(
-    "name", sorted({path.stem for path in AFTER_REAL_PROJECTS.glob("*.py")} - {"common", "service"})
-)
+@pytest.mark.parametrize("name", sorted({path.stem for path in AFTER_REAL_PROJECTS.glob("*.py")} - {"common"}))
 def test_the_waits_of_real_projects_are_left_to_finish(tmp_path, name):
-    port = free_port()
-    service = Job([sys.executable, AFTER_REAL_PROJECTS / "service.py", port], tmp_path, name="service")
-    with service, start([*TWO_RANKS, AFTER_REAL_PROJECTS / f"{name}.py"], tmp_path, SERVICE_PORT=port) as job:
+    command = [*TWO_RANKS, AFTER_REAL_PROJECTS / f"{name}.py"]
+    with slow_service() as port, start(command, tmp_path, SERVICE_PORT=port) as job:
         assert_it_was_left_to_finish(job)

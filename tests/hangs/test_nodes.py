@@ -58,9 +58,9 @@ def test_a_doctor_with_another_token_is_told_nothing(network, tmp_path):
             assert verdict(run) == ("rank-stuck", [0], line_of("lock"))
 
 
-@matrix
+@lab
 def test_a_link_that_is_cut_is_no_ranks_fault(network, tmp_path):
-    with on_two_hosts(network, tmp_path, "link", -1, run_flags=()) as (hosts, jobs):
+    with on_two_hosts(network, tmp_path, "link", -1, (1, 1), run_flags=()) as (hosts, jobs):
         hosts[0].firewall("ip saddr 10.77.0.2 tcp dport > 29500 drop")
         (tmp_path / "cut").touch()
         saved = [job.hang_report(f"run{node}.json") for node, job in enumerate(jobs)]
@@ -77,7 +77,7 @@ def test_run_names_the_rank_on_every_node_and_frees_them(network, tmp_path):
         assert [job.finish() for job in jobs] == [124, 124]
 
 
-@matrix
+@lab
 def test_run_kills_no_node_while_rank_0_evaluates_on_another(network, tmp_path):
     with on_two_hosts(network, tmp_path, "evaluating", 0, (1, 2), ["--on-hang=kill"]) as (hosts, jobs):
         for run in attach_on_each(hosts, jobs, "--watch=25", "--nnodes=2", "--master-port=14000"):

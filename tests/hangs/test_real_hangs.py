@@ -15,7 +15,8 @@ lab, matrix = pytest.mark.lab, pytest.mark.matrix
 
 
 def hang(scenario, culprit, code, marks=matrix, start=torchrun, ranks=3, **expected):
-    return pytest.param(scenario, culprit, code, start, ranks, expected, marks=marks, id=f"{scenario}-{start.__name__}")
+    name = f"{scenario}-{start.__name__}-{ranks}"
+    return pytest.param(scenario, culprit, code, start, ranks, expected, marks=marks, id=name)
 
 
 HANGS = [
@@ -26,10 +27,11 @@ HANGS = [
     hang("debugger", 2, "rank-stuck", says="in a debugger"),
     hang("stopped", 1, "rank-stopped"),
     hang("exits", 2, "rank-exited"),
+    hang("exits", 1, "rank-exited", lab, ranks=2),
     hang("exits", 1, "rank-exited", start=spawn),
     hang("barrier", 0, "collective-mismatch", start=spawn),
-    hang("barrier", 1, "collective-mismatch"),
-    hang("one-batch-more", 2, "uneven-batches"),
+    hang("barrier", 1, "collective-mismatch", lab),
+    hang("one-batch-more", 2, "uneven-batches", lab),
     hang("one-batch-less", 0, "uneven-batches"),
 ]
 LIKE_HEALTHY_WAITS = [
@@ -171,7 +173,7 @@ def test_so_does_the_line_of_a_call_with_another_size(tmp_path):
         assert "same size and dtype" in report.finding("collective-mismatch")["remedies"][0]["summary"]
 
 
-@matrix
+@lab
 def test_a_rank_that_was_never_started_is_not_blamed(tmp_path):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 3}
     both = ["sh", "-c", f"for r in 0 1; do RANK=$r {sys.executable} {HANGING} never-starts 2 & done; wait"]
@@ -179,6 +181,15 @@ def test_a_rank_that_was_never_started_is_not_blamed(tmp_path):
         for run in (job.hang_report(warning=("ranks-missing",)), job.attach()):
             assert verdict(run)[:2] == ("ranks-missing", [])
             assert "Rank 2 of 3 was not seen" in run.finding("ranks-missing")["summary"]
+
+
+@lab
+def test_ranks_whose_packets_are_dropped_stall_in_the_rendezvous(tmp_path, host):
+    host.firewall("tcp dport 29500 drop")
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500, "WORLD_SIZE": 2}
+    both = ["sh", "-c", f"for r in 0 1; do RANK=$r {sys.executable} {HANGING} never-starts -1 & done; wait"]
+    with Job([*host.enter, *under_run(both, seconds=3)], tmp_path, env) as job:
+        assert verdict(job.ready(2).hang_report(warning=("rendezvous-stalled",)))[:2] == ("rendezvous-stalled", [])
 
 
 @matrix
@@ -290,6 +301,7 @@ def test_a_healthy_job_is_left_to_finish(tmp_path, scenario, culprit, note):
 def test_kill_ends_every_process_and_the_cause_comes_last(tmp_path):
     with Job(under_run(torchrun("stopped", 1, ranks=2), "--on-hang=kill", seconds=2), tmp_path) as job:
         assert job.ready(2).finish() == 124
+        assert verdict(job.hang_report()) == ("rank-stopped", [1], line_of("stopped"))
         assert "(rank-stopped)" in job.output.splitlines()[-1]
         assert [each.cmdline() for each in job.survivors() if str(HANGING) in each.cmdline()] == []
 
@@ -357,7 +369,7 @@ def test_a_rank_that_dies_while_another_works_is_not_put_down_to_that_one(tmp_pa
         assert verdict(job.hang_report())[:2] == ("peer-died", [])
 
 
-@matrix
+@lab
 def test_kill_leaves_the_commands_other_job_alone(tmp_path):
     hung, healthy = (" ".join(map(str, torchrun(scenario, 1, ranks=2))) for scenario in ("lock", "sleepy-steps"))
     with Job(under_run(["sh", "-c", f"{healthy} & {hung}; touch stop; wait"], "--on-hang=kill"), tmp_path) as job:

@@ -59,7 +59,7 @@ class Job(contextlib.AbstractContextManager):
 
     def __exit__(self, *_):
         self._note_family()
-        for process in self._family:
+        for process in {*self._family, *self._windows_pythons()}:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self.process.communicate()
@@ -111,6 +111,11 @@ class Job(contextlib.AbstractContextManager):
 
     def survivors(self):
         return [each for each in self._family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+    def _windows_pythons(self):
+        """Wine detaches the processes that it starts, so only their folder shows whose they are."""
+        found = {"name": "python.exe", "cwd": str(self.folder)}
+        return [process for process in psutil.process_iter(list(found)) if process.info == found]
 
     def _note_family(self):
         for process in list(self._family):

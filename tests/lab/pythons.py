@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,8 +68,12 @@ PROGRAMS = {"mpich": ("mpich",), "open-mpi-5": ("openmpi=5",), "intel-mpi": ("im
 """Launchers from conda-forge, which `find` gives as their `mpiexec`."""
 
 
+OVERLAYS = {"launchers": ("accelerate", "lightning", "pipx", "uv")}
+"""Environments inside the tests' own, whose torch they share. They take a tenth of the time and disk of a recipe."""
+
+
 def home(name):
-    return CACHE / name
+    return Path(sys.prefix, name) if name in OVERLAYS else CACHE / name
 
 
 def find(name):
@@ -86,6 +91,8 @@ def build(name):
         CACHE.mkdir(parents=True, exist_ok=True)
         if name in PROGRAMS:
             conda_create(home(name), *PROGRAMS[name])
+        elif name in OVERLAYS:
+            _build_overlay(home(name), OVERLAYS[name])
         else:
             (_build_windows if name.startswith("windows") else _build_linux)(home(name), RECIPES[name])
         (home(name) / "built").touch()
@@ -106,6 +113,13 @@ def conda_create(root, *arguments):
 def _build_linux(root, recipe):
     conda_create(root, f"python={recipe.python}", "pip", *recipe.from_conda)
     _run(root / "bin/python", "-m", "pip", "install", "--quiet", recipe.torch, *recipe.packages)
+
+
+def _build_overlay(root, packages):
+    _run(sys.executable, "-m", "venv", "--without-pip", root)
+    (site,) = root.glob("lib/*/site-packages")
+    (site / "tests.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    _run(root / "bin/python", "-m", "pip", "install", "--quiet", *packages)
 
 
 def _build_windows(root, recipe):

@@ -5,6 +5,7 @@ which starts three times as fast.
 """
 
 import argparse
+import gc
 import os
 import sys
 
@@ -45,3 +46,4 @@ if __name__ == "__main__":
         torch.multiprocessing.spawn(train, (arguments,), nprocs=2)
     else:
         train(int(os.environ["RANK"]), arguments)
+gc.freeze()  # Or the exit takes a third of the CPU time.

@@ -30,6 +30,8 @@ sys.stdout.write(f"rank {dist.get_rank()} trained to {layer.weight.tolist()} wit
 sys.stdout.flush()
 dist.barrier()
 dist.destroy_process_group()
+import gc
+gc.freeze()  # Or the exit takes a third of the CPU time.
 """
 
 

@@ -11,9 +11,11 @@ from tests.lab.doctor import finish, run, start
 from tests.lab.jobs import TORCHRUN
 
 PRELUDE = """
-import os, sys, time
+import atexit, gc, os, sys, time
 import torch, torch.distributed as dist
 import ddpdoctor
+
+atexit.register(gc.freeze)  # Or the exit takes a third of the CPU time.
 
 def say(*words):
     sys.stdout.write(" ".join(map(str, words)) + "\\n")

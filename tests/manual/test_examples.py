@@ -3,14 +3,16 @@
 The folder 27570a7 has the examples of release 0.1.0 that read differently today. They are never to be edited.
 """
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.lab.doctor import ROOT, doctor, examine, finish, run, start
-from tests.lab.jobs import TORCHRUN
+from ddpdoctor import free_port
+from tests.lab.doctor import LAB, ROOT, doctor, examine, finish, run, start
+from tests.lab.jobs import TORCHRUN, assert_trained
 from tests.lab.manual import example, examples
 from tests.lab.plugins import install_plugin
 from tests.library.scripts import TRAINING, saved, the_answer
@@ -135,3 +137,14 @@ def test_the_workers_of_two_nodes_make_one_group(tmp_path, network):
     first, second = map(finish, started)
     assert sorted(first.out.splitlines()) == ["rank 0 got 4", "rank 1 got 4"], first.err
     assert sorted(second.out.splitlines()) == ["rank 2 got 4", "rank 3 got 4"], second.err
+
+
+@pytest.mark.lab
+def test_lightning_trains_on_the_backend_of_the_report(lab_python, tmp_path):
+    on_two_cpus = 'Trainer = functools.partial(lightning.Trainer, accelerator="cpu", devices=2, max_epochs=1)'
+    before, _, after = re.split(r"(?m)^(trainer = .*)$", (LAB / "scripts/with_lightning.py").read_text())
+    script = saved(tmp_path, f"import functools, ddpdoctor\n{before}{on_two_cpus}\n{CODE['lightning']}{after}")
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    done = run([lab_python("launchers"), script, "unused"], env, tmp_path)
+    assert_trained(done)
+    assert done.err.count("ddpdoctor: Ready") == 1

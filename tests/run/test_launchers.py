@@ -16,12 +16,10 @@ import pytest
 
 from ddpdoctor import free_port
 from tests.lab.doctor import LAB, Run, environment, finish, run, start
-from tests.lab.hosts import Network
 from tests.lab.jobs import TRAIN, assert_trained
-from tests.lab.slurm import start_slurm
 from tests.lab.windows import install_doctor, windows_path
 
-pytestmark = pytest.mark.matrix
+lab, matrix = pytest.mark.lab, pytest.mark.matrix
 
 SCRIPTS = LAB / "scripts"
 # accelerate starts torchrun for this type, also on a machine whose ranks then find only CPUs.
@@ -100,6 +98,7 @@ def assert_says_what_happened(done, fault):
     assert ("gloo" in said[2].lower().replace(" gloo\n", "")) == (fault == "nccl"), done.err
 
 
+@matrix
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("way", ["directly", "in a script"])
 @pytest.mark.parametrize("launcher", COMMANDS)
@@ -115,6 +114,29 @@ def test_it_trains(own_doctor, frameworks, launcher, way, fault):
     assert_says_what_happened(done, fault)
 
 
+@lab
+@pytest.mark.parametrize(
+    ("launcher", "way", "fault"),
+    [
+        ("accelerate", "directly", "none"),
+        ("accelerate", "in a script", "nccl"),
+        ("lightning", "in a script", "none"),
+        ("lightning", "directly", "nccl"),
+    ],
+)
+def test_accelerate_and_lightning_train(own_doctor, lab_python, cpu_build, tmp_path, launcher, way, fault):
+    (tmp_path / "config.yaml").write_text(ACCELERATE_CONFIG)
+    with job_with(fault) as settings:
+        command = COMMANDS[launcher].format(**settings)
+        (tmp_path / "train.sh").write_text(f"{command}\n")
+        words = shlex.split(command) if way == "directly" else ["bash", "train.sh"]
+        env = active(lab_python("launchers").parent.parent)
+        done = run([*own_doctor, "run", *flags_for(fault), "--", *words], env, tmp_path)
+    assert_trained(done)
+    assert_says_what_happened(done, fault)
+
+
+@matrix
 @pytest.mark.parametrize("fault", FAULTS)
 def test_behind_uv_run(own_doctor, frameworks, fault):
     uv = [frameworks / "bin/uv", "run", "--offline", "--no-project", "--python", frameworks / "bin/python"]
@@ -124,6 +146,7 @@ def test_behind_uv_run(own_doctor, frameworks, fault):
     assert_says_what_happened(done, fault)
 
 
+@matrix
 @pytest.mark.parametrize("fault", FAULTS)
 def test_in_a_batch_file(windows, tmp_path, fault):
     doctors, jobs = windows("1.11.0"), windows("2.4.1")
@@ -140,6 +163,7 @@ def test_in_a_batch_file(windows, tmp_path, fault):
     assert ("train.bat:2, replace" in done.err) == (fault == "busy port"), done.err
 
 
+@matrix
 def test_a_healthy_batch_file_gets_no_error(windows, tmp_path):
     doctors, jobs = windows("2.4.1"), windows("1.11.0")
     job = f'"{jobs.executable}" {windows_path(TRAIN)} --spawn gloo tcp://127.0.0.1:{free_port()}'
@@ -147,16 +171,6 @@ def test_a_healthy_batch_file_gets_no_error(windows, tmp_path):
     done = doctors.doctor("run", "--", windows_path(tmp_path / "train.bat"), cwd=tmp_path)
     assert_trained(done)
     assert "ddpdoctor: Ready" in done.err
-
-
-@pytest.fixture(scope="module")
-def slurm(tmp_path_factory):
-    if os.geteuid():
-        pytest.skip("slurmd needs root")
-    folder = tmp_path_factory.mktemp("slurm")
-    with Network(folder, as_root=True) as network:
-        network.add(), network.add()
-        yield start_slurm(network, folder / "slurm")
 
 
 def submit(own_doctor, slurm, text, fault):
@@ -173,6 +187,7 @@ def submit(own_doctor, slurm, text, fault):
 BUSY = "python -c \"import socket, time; s = socket.create_server(('', {port})); time.sleep(100)\" & sleep 1\n"
 
 
+@matrix
 @pytest.mark.parametrize("fault", FAULTS)
 def test_under_sbatch_on_one_node(own_doctor, frameworks, slurm, fault):
     with job_with("nccl" if fault == "nccl" else "none") as settings:
@@ -182,6 +197,7 @@ def test_under_sbatch_on_one_node(own_doctor, frameworks, slurm, fault):
     assert ("ddpdoctor: Ready" if fault == "none" else "as proved here") in done.out
 
 
+@matrix
 @pytest.mark.parametrize("fault", FAULTS)
 def test_under_sbatch_on_two_nodes(own_doctor, frameworks, slurm, fault):
     torchrun = f"torchrun --nnodes 2 --node-rank $SLURM_NODEID --master-addr host0 --master-port {{port}} {TRAIN}"
@@ -197,6 +213,7 @@ def test_under_sbatch_on_two_nodes(own_doctor, frameworks, slurm, fault):
         assert "Not ready" not in done.out
 
 
+@matrix
 def test_accelerate_on_two_machines_with_c10d_needs_no_machine_rank(own_doctor, frameworks, network):
     Path("config.yaml").write_text(f"{ACCELERATE_CONFIG}num_machines: 2\nmachine_rank: 0\nmain_process_ip: host0\n")
     launch = COMMANDS["accelerate"].format(port=29500, backend="gloo").replace("launch", "launch --rdzv_backend c10d")
@@ -206,6 +223,7 @@ def test_accelerate_on_two_machines_with_c10d_needs_no_machine_rank(own_doctor, 
     assert "2 CPU ranks on 2 nodes" in runs[0].err
 
 
+@matrix
 def test_deepspeed_without_ssh_on_three_nodes(own_doctor, frameworks, network):
     Path("hosts").write_text("".join(f"host{node} slots=1\n" for node in range(3)))
     launch = ["deepspeed", "--hostfile=hosts", "--no_ssh", "--master_addr=host0"]
@@ -221,6 +239,7 @@ def test_deepspeed_without_ssh_on_three_nodes(own_doctor, frameworks, network):
     assert "3 CPU ranks on 3 nodes" in runs[0].err
 
 
+@matrix
 def test_accelerate_that_starts_one_process_is_warned_of_and_the_advice_starts_two(own_doctor, frameworks):
     Path("plain.py").write_text("from accelerate import Accelerator\nprint('of', Accelerator().num_processes)")
     launch = ["accelerate", "launch", "--cpu", "--num_processes=2"]

@@ -41,22 +41,25 @@ def named_by_explain(error, catalog):
     return logs.part(logs.cases[0]).findings[0]
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("form", ["{}", "RuntimeError: {}"])
-def test_every_example_has_one_cause(form, seed):
-    catalog = Shuffled(seed)
+def test_every_example_has_one_cause(form):
+    catalogs = [Shuffled(seed) for seed in range(3)]
     for error in map(form.format, EXAMPLES):
         expected = named_by_explain(error, INSTALLED)
-        assert named_by_explain(error, catalog).code == expected.code, error
-        matches = Recogniser(catalog).recognise([error])
-        if not matches or matches[0].tier == Tier.NOISE or expected.code == "uncaught-exception":
-            # A trial has words of its own for an error that no signature accounts for.
-            assert expected.code in ("no-cause-in-log", "uncaught-exception"), error
-            assert all(match.tier != Tier.CAUSE for match in matches), error
-            continue
-        assert matches[0].problem.code == expected.code, error
-        # A symptom, such as a timeout, is no cause: a trial reports its own failure and goes on to search.
-        rank = Rank(0, "all-reduce", "raised", error)
-        trial = Trial("gloo", "cpu", "none", 1, False, "all-reduce", ranks=(rank,), matches=tuple(matches))
-        (finding,) = JUDGE(Facts.of(trial))
-        assert finding.code == (expected.code if matches[0].tier == Tier.CAUSE else "trial-failed"), error
+        for catalog in catalogs:
+            assert named_by_explain(error, catalog).code == expected.code, error
+            assert_a_trial_agrees(error, Recogniser(catalog).recognise([error]), expected)
+
+
+def assert_a_trial_agrees(error, matches, expected):
+    if not matches or matches[0].tier == Tier.NOISE or expected.code == "uncaught-exception":
+        # A trial has words of its own for an error that no signature accounts for.
+        assert expected.code in ("no-cause-in-log", "uncaught-exception"), error
+        assert all(match.tier != Tier.CAUSE for match in matches), error
+        return
+    assert matches[0].problem.code == expected.code, error
+    # A symptom, such as a timeout, is no cause: a trial reports its own failure and goes on to search.
+    rank = Rank(0, "all-reduce", "raised", error)
+    trial = Trial("gloo", "cpu", "none", 1, False, "all-reduce", ranks=(rank,), matches=tuple(matches))
+    (finding,) = JUDGE(Facts.of(trial))
+    assert finding.code == (expected.code if matches[0].tier == Tier.CAUSE else "trial-failed"), error

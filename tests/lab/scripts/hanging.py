@@ -6,6 +6,7 @@ folder just before the step at which it happens. A healthy scenario goes on unti
 
 import ctypes
 import datetime
+import gc
 import os
 import re
 import signal
@@ -189,6 +190,7 @@ def main(rank, world_size, init_method="env://"):
     stay_healthy(rank, world_size) if SCENARIO in HEALTHY else train(rank)
     print(f"rank {rank} is done", flush=True)
     dist.destroy_process_group()
+    gc.freeze()  # Or the exit takes a third of the CPU time.
 
 
 if __name__ == "__main__":

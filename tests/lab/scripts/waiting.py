@@ -1,13 +1,13 @@
 """Healthy ways in which rank 0 keeps the others waiting: `waiting.py WAY`, for $BUSY_SECONDS.
 
-Those that need another machine connect to tests/lab/peer_service.py, on the port $PEER_PORT.
+Those that need another machine connect to tests/lab/service.py, on the port $SERVICE_PORT.
 """
 
 import concurrent.futures
+import gc
 import hashlib
 import multiprocessing
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -15,7 +15,7 @@ import time
 import urllib.request
 
 SECONDS = float(os.environ["BUSY_SECONDS"])
-PEER = ("127.0.0.1", int(os.environ.get("PEER_PORT", "0")))
+SERVICE = f"http://127.0.0.1:{os.environ.get('SERVICE_PORT')}"
 FORK = multiprocessing.get_context("fork")
 
 
@@ -72,21 +72,17 @@ def waits_for_a_threads_event():
 
 
 def uploads():
-    with socket.create_connection(PEER) as connection:
-        connection.sendall(b"upload\n" + bytes(int(SECONDS * 1_000_000)))
-        connection.shutdown(socket.SHUT_WR)
-        connection.recv(1)
+    shard = bytes(int(SECONDS * 1_000_000))
+    urllib.request.urlopen(urllib.request.Request(f"{SERVICE}/sink?seconds={SECONDS}", shard, method="PUT")).read()
 
 
 def asks_a_service():
     for _ in steps(0):
-        with socket.create_connection(PEER) as connection:
-            connection.sendall(b"answer\n")
-            connection.recv(100)
+        urllib.request.urlopen(f"{SERVICE}/compute?seconds=1", b"").read()
 
 
 def downloads_slowly():
-    urllib.request.urlretrieve("http://{}:{}/weights".format(*PEER), "weights.bin")
+    urllib.request.urlretrieve(f"{SERVICE}/blob?seconds={SECONDS}&piece=1000", "weights.bin")
 
 
 def keeps_to_a_rate_limit():
@@ -162,6 +158,7 @@ def train(rank, way, /, **group):
     dist.all_reduce(torch.ones(1))
     print("TRAINED")
     dist.destroy_process_group()
+    gc.freeze()  # Or the exit takes a third of the CPU time.
 
 
 def forked_rank(rank):

@@ -1,11 +1,15 @@
 """What the jobs here do alike, before and after their wait."""
 
+import atexit
+import gc
 import http.client
 import os
 import urllib.parse
 
 import torch
 import torch.distributed as dist
+
+atexit.register(gc.freeze)  # Or the exit takes a third of the CPU time.
 
 
 def train():

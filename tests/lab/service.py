@@ -1,8 +1,8 @@
-"""The world outside the job, for all the cases: python service.py PORT (listens on 127.0.0.1).
+"""A slow HTTP service on loopback, which is no part of the healthy jobs that wait for it.
 
 Every path takes ?seconds=N.
   POST /compute   says nothing for N seconds, then answers
-  GET  /blob      streams a file for N seconds
+  GET  /blob      streams a file for N seconds, in 20 pieces a second (&piece=BYTES)
   PUT  /sink      takes N seconds to read the upload
   GET  /terminal  names a pseudo-terminal, and types a line on it after N seconds
   GET  /customer  after N seconds, calls the job's own server on 127.0.0.1 (&port=)
@@ -14,7 +14,7 @@ import http.client
 import http.server
 import os
 import pathlib
-import sys
+import threading
 import time
 import urllib.parse
 
@@ -46,12 +46,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         time.sleep(seconds)
         self.answer(b'{"result": [4, 8, 15]}')
 
-    def play_blob(self, seconds):
+    def play_blob(self, seconds, piece=16384):
         pieces, start = max(1, int(seconds * 20)), time.monotonic()
-        self.begin(pieces * 16384)
-        for piece in range(1, pieces + 1):
-            time.sleep(max(0, start + seconds * piece / pieces - time.monotonic()))
-            self.wfile.write(bytes(16384))
+        self.begin(pieces * int(piece))
+        for sent in range(1, pieces + 1):
+            time.sleep(max(0, start + seconds * sent / pieces - time.monotonic()))
+            self.wfile.write(bytes(int(piece)))
 
     def play_sink(self, seconds):
         total, got, start = int(self.headers["Content-Length"]), 0, time.monotonic()
@@ -93,5 +93,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
-if __name__ == "__main__":
-    http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+@contextlib.contextmanager
+def slow_service():
+    """Serve from a thread, and give the port."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
