@@ -38,6 +38,7 @@ lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m tests.complexity
 
 test-lab: .venv/tools lab-tools
 	$(BIN)/python -m tests.lab.pythons $(LAB_PYTHONS)
