@@ -93,7 +93,6 @@ class CheckRun:
         findings = self._prover.findings if self._prover else self._advised()
         ignored = [finding for finding in self._found() if finding.code in ignore]
         results, gaps = [*checks, *self._checks()], list(self._gaps())
-        working = self._prover.working if self._prover else None
         return build_report(
             "check",
             (self._for_the_job(best_remedies_first(finding)) for finding in (*findings, *ignored)),
@@ -103,17 +102,23 @@ class CheckRun:
             trials=tuple(self._runner.history),
             subjects=tuple(self._subjects(results)),
             tables=tuple(table for section in sections for table in section.tables()),
-            working=Configuration(working.setup(), working.launcher, working.change) if working else None,
-            backend=working.backend if working else self.trial.plan.stands_in_for if self.trial else None,
-            init_method=working.init_method if working else None,
-            tested=tuple(each for section in sections for each in section.tested()),
-            untested=tuple(dict.fromkeys([*gaps, *(each for part in sections for each in part.untested()), *untested])),
+            tested=tuple(item for section in sections for item in section.tested()),
+            untested=tuple(dict.fromkeys([*gaps, *(item for part in sections for item in part.untested()), *untested])),
             facts={
                 **fields.pop("facts", {}),
                 **{section.section_id: to_json(section) for section in sections if not isinstance(section, Trial)},
             },
+            **self._what_works(),
             **fields,
         )
+
+    def _what_works(self) -> dict[str, Any]:
+        """The Report's fields that say what to give `init_process_group`."""
+        working = self._prover.working if self._prover else None
+        if working is None:
+            return {"backend": self.trial.plan.stands_in_for if self.trial else None}
+        configuration = Configuration(working.setup(), working.launcher, working.change)
+        return {"working": configuration, "backend": working.backend, "init_method": working.init_method}
 
     @property
     def case(self) -> Case:

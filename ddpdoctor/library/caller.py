@@ -66,12 +66,17 @@ def _from_the_launcher(job: Job, world_size: int | None, join_timeout: float) ->
     if index is None:
         is_alone = size in (None, 1) and started.nnodes == 1 and not is_lightnings_child(os.environ)
         return started, Caller(0, 1) if is_alone else None
+    return _as_spawned_worker(job, index, size, join_timeout) or (started, None)
+
+
+def _as_spawned_worker(job: Job, index: int, size: int | None, join_timeout: float) -> tuple[Job, Caller] | None:
+    """The job that the workers of one `mp.spawn` make, or None if they may be only a part of it."""
     alone = resolve_job(job, os.environ, join=False)
     # With any other master, these workers may be one node's of several.
     is_whole_job = size is not None or loopback_address(alone.master_addr or LOOPBACK)
     workers = spawned.count_workers(join_timeout) if is_whole_job else None
     if workers is None or size not in (None, workers):
-        return started, None
+        return None
     return as_rank(alone, "arguments", index, workers, index, workers), Caller(index, workers)
 
 

@@ -25,7 +25,7 @@ from ddpdoctor.output.hiding import hide_secrets
 from ddpdoctor.util.sockets import LOOPBACK, free_port
 
 if TYPE_CHECKING:
-    from ddpdoctor.model.report import Report
+    from ddpdoctor.model.report import Caller, Report
 
 
 @contextlib.contextmanager
@@ -93,9 +93,7 @@ def preflight(
     in_a_group = running_group.find(job)
     job, caller = in_a_group or locate(job, rank, world_size, local_rank, join_timeout)
     if not in_a_group and children.repeats_its_parent():
-        report = children.parents_report() or _unexamined(job, init_method)
-        # While a spawned child imports the script, nothing says yet which worker it is.
-        return replace(report, _caller=caller if caller and caller.world_size > 1 else None)
+        return _parents_report(job, init_method, caller)
 
     frontend = PreflightFrontend(job, named, path)
     if in_a_group:
@@ -116,6 +114,13 @@ def preflight(
     if report.verdict == "not-ready" and raise_on_error:
         raise PreflightError(report)
     return report
+
+
+def _parents_report(job: Job, init_method: str | None, caller: Caller | None) -> Report:
+    """The answer for a process that only runs its parent's script again."""
+    report = children.parents_report() or _unexamined(job, init_method)
+    # While a spawned child imports the script, nothing says yet which worker it is.
+    return replace(report, _caller=caller if caller and caller.world_size > 1 else None)
 
 
 def _examine(job: Job, options: Options, frontend: PreflightFrontend) -> Report:

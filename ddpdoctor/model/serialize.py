@@ -97,16 +97,9 @@ def _convert(hint: Any, value: Any, where: str) -> Any:
         _expect(value in arguments, where, f"one of {', '.join(map(str, arguments))}")
         return value
     if origin in COLLECTIONS:
-        _expect(isinstance(value, list), where, "a list")
-        has_fixed_length = origin is tuple and bool(arguments) and arguments[-1] is not Ellipsis
-        hints = arguments if has_fixed_length else (arguments[:1] or (Any,)) * len(value)
-        _expect(len(hints) == len(value), where, f"a list of {len(hints)}")
-        items = (_convert(hints[index], item, f"{where}[{index}]") for index, item in enumerate(value))
-        return COLLECTIONS[origin](items)
+        return COLLECTIONS[origin](_convert_items(origin, arguments, value, where))
     if origin in MAPPINGS:
-        _expect(isinstance(value, dict), where, "an object")
-        key_hint, item_hint = arguments or (str, Any)
-        return {_convert_key(key_hint, key, where): _convert(item_hint, value[key], f"{where}.{key}") for key in value}
+        return _convert_mapping(arguments, value, where)
     if isinstance(hint, enum.EnumMeta):
         members: list[Any] = [member for member in cast(Any, hint) if to_json(member) == value]
         _expect(bool(members), where, f"a {hint.__name__}")
@@ -134,6 +127,20 @@ def _convert_union(options: tuple[Any, ...], value: Any, where: str) -> Any:
         except ShapeError as error:
             errors.append(error)
     raise errors[0]
+
+
+def _convert_items(origin: Any, arguments: tuple[Any, ...], value: Any, where: str) -> list[Any]:
+    _expect(isinstance(value, list), where, "a list")
+    has_fixed_length = origin is tuple and bool(arguments) and arguments[-1] is not Ellipsis
+    hints = arguments if has_fixed_length else (arguments[:1] or (Any,)) * len(value)
+    _expect(len(hints) == len(value), where, f"a list of {len(hints)}")
+    return [_convert(hints[index], item, f"{where}[{index}]") for index, item in enumerate(value)]
+
+
+def _convert_mapping(arguments: tuple[Any, ...], value: Any, where: str) -> dict[Any, Any]:
+    _expect(isinstance(value, dict), where, "an object")
+    key_hint, item_hint = arguments or (str, Any)
+    return {_convert_key(key_hint, key, where): _convert(item_hint, value[key], f"{where}.{key}") for key in value}
 
 
 def _convert_key(hint: Any, key: str, where: str) -> Any:

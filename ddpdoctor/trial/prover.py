@@ -91,18 +91,22 @@ class Prover:
         if base_plan + change == base_plan or (remedy.when and self.working is None) or self._trial(base_plan).passed:
             return remedy
         known = self.working.change if self.working and not remedy.when else None
-        is_part_of_what_works = known is not None and known + change == known
-        combined = (
-            known
-            if is_part_of_what_works
-            else next(self._completions(base_plan, change, {finding.code}, remedy.guess), None)
-        )
-        if combined is None:
-            before, after = self._trial(base_plan), self._trial(base_plan + change)
-            reached = [stage_order(trial.failed_stage, base_plan.extra_stages) for trial in (before, after)]
-            if reached[1] > reached[0] and not remedy.guess:
-                return replace(remedy, proof_detail=f"the trial got further with it, and then {after.result()}")
-            return replace(remedy, proof="failed", proof_detail=after.summary())
+        if known is not None and known + change == known:  # It is part of what works.
+            return self._confirmed(remedy, base_plan, change, known)
+        for combined in self._completions(base_plan, change, {finding.code}, remedy.guess):
+            return self._confirmed(remedy, base_plan, change, combined)
+        return self._unproved(remedy, base_plan, change)
+
+    def _unproved(self, remedy: Remedy, base_plan: Plan, change: Change) -> Remedy:
+        """A remedy with which no trial passed. It has failed, unless it got the trial to a later stage."""
+        before, after = self._trial(base_plan), self._trial(base_plan + change)
+        reached = [stage_order(trial.failed_stage, base_plan.extra_stages) for trial in (before, after)]
+        if reached[1] > reached[0] and not remedy.guess:
+            return replace(remedy, proof_detail=f"the trial got further with it, and then {after.result()}")
+        return replace(remedy, proof="failed", proof_detail=after.summary())
+
+    def _confirmed(self, remedy: Remedy, base_plan: Plan, change: Change, combined: Change) -> Remedy:
+        """A remedy whose `change` is part of `combined`, which passes. It is proved if the rest alone fails."""
         # A guess that seems to help may only have met a fault that comes and goes.
         without = self._trial(base_plan + (combined - change), again=remedy.guess)
         if without.passed:
