@@ -32,7 +32,7 @@ def _fix_ranks_missing(case: Case) -> Iterator[Remedy]:
     """Advise starting the same command everywhere, and reading what the absent nodes printed.
 
     Details: `nodes`, the nodes that are missing, where that is known; `roll`, the RollCall of node 0 or of a node
-    whose dialling was refused; `can_attach`, if it was seen from one node of a job that still runs.
+    whose connection was refused; `can_attach`, if it was seen from one node of a job that still runs.
     With `scanned`, each place has its own advice.
     """
     if case.details.get("scanned"):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from dataclasses import replace
-from typing import Callable, TypeVar
+from functools import cached_property
+from typing import Callable
 
 from ddpdoctor.cluster.incoming import Incoming
 from ddpdoctor.cluster.leader import RANKS_SENT
@@ -35,8 +36,6 @@ from ddpdoctor.examine.examination import Examination
 from ddpdoctor.model.report import Report
 from ddpdoctor.util.sockets import free_port
 
-T = TypeVar("T")
-
 
 class NodeAgent:
     """Speaks for this node. To a node 0 that has not proved itself, it sends only what is redacted."""
@@ -58,7 +57,6 @@ class NodeAgent:
         self._echo = Echo(on_loopback)
         self._trials = NodeTrials(examination, self._deadlines)
         self._alias_group = self.node
-        self._outgoing: Outgoing | None = None
         self._redacting = threading.Lock()
 
     def close(self) -> None:
@@ -140,10 +138,11 @@ class NodeAgent:
             return Dials(connect_all(question.dials, uplink.call_id))
         if isinstance(question, FindPort):
             return FindPort(free_port())
-        if isinstance(question, Try):
-            tried = Tried(self._trials.run(question, self.node, lambda: uplink.send(Starting())))
-            return tried if uplink.is_trusted else self._redacted(lambda outgoing: outgoing.redacted(tried))
-        return self._examined(uplink)
+        if not isinstance(question, Try):
+            return self._examined(uplink)
+        tried = Tried(self._trials.run(question, self.node, lambda: uplink.send(Starting())))
+        with self._redacting:
+            return tried if uplink.is_trusted else self._outgoing.redacted(tried)
 
     def _examined(self, uplink: Uplink) -> Examined:
         report, trial = self._examination.finish(), self._examination.trial
@@ -153,10 +152,9 @@ class NodeAgent:
             examined = Examined(ranks=trial.world_size, backend=trial.backend, device=trial.device)
         if uplink.is_trusted:
             return replace(examined, report=report)
-        return replace(examined, results=self._redacted(lambda outgoing: outgoing.node_results(report, uplink.call_id)))
-
-    def _redacted(self, redact: Callable[[Outgoing], T]) -> T:
         with self._redacting:
-            if self._outgoing is None:
-                self._outgoing = Outgoing(self._examination.finish(), self._alias_group, self._examination.catalog)
-            return redact(self._outgoing)
+            return replace(examined, results=self._outgoing.node_results(report, uplink.call_id))
+
+    @cached_property
+    def _outgoing(self) -> Outgoing:
+        return Outgoing(self._examination.finish(), self._alias_group, self._examination.catalog)
