@@ -61,7 +61,7 @@ def _seconds_of(trial: Trial) -> float:
         size, seconds = trial.ranks[0].notes["all_reduces"][-1]
         return float(seconds * FOUR_MB / size)
     times = [rank.notes.get("all_reduce_seconds") for rank in trial.ranks]
-    return max((each for each in times if isinstance(each, float)), default=0.0)
+    return max((seconds for seconds in times if isinstance(seconds, float)), default=0.0)
 
 
 @probe(ClusterTrial, scope="cluster")
@@ -78,7 +78,7 @@ def ring_rounds(nodes: Sequence[int]) -> list[list[tuple[int, int]]]:
     """Pair each node with both of its neighbours, in rounds in which no node is in two pairs."""
     ring = list(zip(nodes, [*nodes[1:], nodes[0]]))
     left_over = [ring.pop()] if len(ring) % 2 else []
-    return [each for each in (ring[0::2], ring[1::2], left_over) if each]
+    return [pairs for pairs in (ring[0::2], ring[1::2], left_over) if pairs]
 
 
 @probe(Pairs, scope="cluster")
@@ -90,7 +90,7 @@ def probe_pairs(context: Context) -> Pairs:
     seems_sound = trial.passed and not context.options.deep and _seconds_of(trial) < SLOW_SECONDS
     if seems_sound or context.failure_predicted("process-group"):
         raise Unavailable("there is nothing to isolate")
-    masters = {node: each.route_address or "" for node, each in context.facts[Links].addresses.items()}
+    masters = {node: addresses.route_address or "" for node, addresses in context.facts[Links].addresses.items()}
     pairs = []
     for groups in ring_rounds(nodes):
         for group, tried in zip(groups, context.run_trials_among(groups, masters)):

@@ -87,7 +87,7 @@ class Deep(Section, id="deep", order=62):
 
     def tables(self) -> Iterator[Table]:
         by_speed = sorted(self.pairs, key=lambda pair: pair.bus_bandwidth)
-        rows = [("all", each) for each in self.all_reduces]
+        rows = [("all", timing) for timing in self.all_reduces]
         rows += [(f"{_both(by_speed[at])} ({word} pair)", by_speed[at]) for word, at in ENDS if by_speed]
         if self.all_reduces[0].world_size > 1:
             cells = [
@@ -121,7 +121,7 @@ def _measurements(context: Context, of: type[Trial]) -> tuple[tuple[Timing, ...]
             both = tuple(sorted((rank.rank, other)))
             if both not in pairs or seconds > pairs[both].seconds:
                 pairs[both] = Timing(both, 2, amount, seconds, rank.node != nodes.get(other, rank.node))
-    together = [Timing((), trial.world_size, *each) for each in trial.ranks[0].notes["all_reduces"]]
+    together = [Timing((), trial.world_size, *measured) for measured in trial.ranks[0].notes["all_reduces"]]
     return tuple(together), tuple(pairs[both] for both in sorted(pairs))
 
 

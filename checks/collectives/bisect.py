@@ -49,7 +49,7 @@ SWITCHES = {
     "NCCL_IB_DISABLE": Change(env=RDMA_OFF),
 }
 """In the order in which they are tried. The first two cost no transport."""
-SWITCH_VARIABLES = EnvVar("|".join(name for each in SWITCHES.values() for name in each.env), peers_may_set=True)
+SWITCH_VARIABLES = EnvVar("|".join(name for change in SWITCHES.values() for name in change.env), peers_may_set=True)
 FIRST_CAPABILITY_WITH_NVLS = (9, 0)
 
 
@@ -81,7 +81,8 @@ class Search(Section, id="search", order=63):
     """Why the search stopped early."""
 
     def tables(self) -> Iterator[Table]:
-        rows = [(each.what, each.result) for each in self.attempts if not (each.passed and len(each.devices) == 2)]
+        shown = (attempt for attempt in self.attempts if not (attempt.passed and len(attempt.devices) == 2))
+        rows = [(attempt.what, attempt.result) for attempt in shown]
         passed = len(self.attempts) - len(rows)
         if passed:
             rows.append((count(passed, "other pair"), "sums correct"))
@@ -175,7 +176,7 @@ class Bisector:
 
     def _passes_on(self, *indexes: int) -> bool:
         group = tuple(sorted(indexes))
-        known = next((each for each in self.found.attempts if each.devices == group), None)
+        known = next((attempt for attempt in self.found.attempts if attempt.devices == group), None)
         return known.passed if known else self._passes(replace(self._plan, device_indexes=group), self._name(group))
 
     def _passes_with(self, change: Change) -> bool:
@@ -228,8 +229,11 @@ def switches_that_apply(facts: Facts) -> list[str]:
         "NCCL_SHM_DISABLE": len(cards) > 1,
         "NCCL_IB_DISABLE": bool(rdma.ports),
     }
-    not_yet_set = (key for key, each in SWITCHES.items() if any(settings.value(n) != v for n, v in each.env.items()))
-    return [key for key in not_yet_set if cards and applies[key]]
+    return [key for key, change in SWITCHES.items() if cards and applies[key] and not _is_made(change, settings)]
+
+
+def _is_made(change: Change, settings: NcclSettings) -> bool:
+    return all(settings.value(name) == value for name, value in change.env.items())
 
 
 def _has_a_fix(cause: Match, failed: Trial, context: Context) -> bool:

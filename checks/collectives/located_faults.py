@@ -37,7 +37,7 @@ def _switching_off(case: Case) -> Iterator[Remedy]:
     search = case.facts.get(Search) or Search()
     if search.switch:
         change = SWITCHES[search.switch]
-        worded = (each for each in (WITHOUT_CUMEM_HOST, WITHOUT_CUMEM, WITHOUT_P2P) if each.change == change)
+        worded = (remedy for remedy in (WITHOUT_CUMEM_HOST, WITHOUT_CUMEM, WITHOUT_P2P) if remedy.change == change)
         yield next(worded, Remedy("do without that transport, which is slower.", kind="workaround", change=change))
     elif search.gloo_passes:
         yield use_gloo(case, "workaround")

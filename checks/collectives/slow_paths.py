@@ -131,8 +131,8 @@ def _describe(port: Port) -> str:
 
 def _too_slow(timings: Sequence[Timing], expected: float, share: float, links: str) -> str:
     """Return a sentence if the best of the large all-reduces stays below that share of `expected` GB/s, or else ""."""
-    judged = [each for each in timings if each.size >= SMALLEST_JUDGED or each.seconds >= SLOWEST_STEP]
-    best = max(judged, key=lambda each: each.bus_bandwidth, default=None)
+    judged = [timing for timing in timings if timing.size >= SMALLEST_JUDGED or timing.seconds >= SLOWEST_STEP]
+    best = max(judged, key=lambda timing: timing.bus_bandwidth, default=None)
     if best is None or best.bus_bandwidth >= expected * share:
         return ""
     return f"{size(best.size)} went at {best.bus_bandwidth:.3g} GB/s; {links} should give about {expected:.3g}."

@@ -225,7 +225,7 @@ def _may_be_another_process(pid: int) -> bool:
     namespace, files = "/proc/self/ns/pid", f"/proc/{pid}/fd"
     if not os.path.exists(namespace) or os.stat(namespace).st_ino == HOSTS_PID_NAMESPACE:
         return False
-    return not any(os.path.realpath(each.path).startswith(GPU_FILES) for each in os.scandir(files))
+    return not any(os.path.realpath(file.path).startswith(GPU_FILES) for file in os.scandir(files))
 
 
 def _lasting_slowdowns(nvml: Nvml, gpu: Any) -> int:

@@ -151,9 +151,7 @@ def _owner(port: int) -> dict[str, Any] | None:
     with contextlib.suppress(Exception):  # Other users' processes are hidden, and macOS hides all without root.
         import psutil
 
-        holders = [
-            each for each in psutil.net_connections("tcp") if each.laddr and each.laddr.port == port and each.pid
-        ]
-        pid = min(holders, key=lambda each: each.status != psutil.CONN_LISTEN).pid
+        holders = [tcp for tcp in psutil.net_connections("tcp") if tcp.laddr and tcp.laddr.port == port and tcp.pid]
+        pid = min(holders, key=lambda holder: holder.status != psutil.CONN_LISTEN).pid
         return {"pid": pid, "program": psutil.Process(pid).name()}
     return None

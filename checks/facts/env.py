@@ -104,7 +104,7 @@ def reportable(name: str, value: str) -> str:
     from difflib import get_close_matches
 
     spellings = (name.upper(), f"TORCH_{name}", name.replace("TORCH_", "", 1))
-    is_misspelt = any(get_close_matches(each, TEXT_SETTINGS, 1, MIN_LIKENESS_OF_A_TYPO) for each in spellings)
+    is_misspelt = any(get_close_matches(spelling, TEXT_SETTINGS, 1, MIN_LIKENESS_OF_A_TYPO) for spelling in spellings)
     return value if is_misspelt else "<hidden>"
 
 

@@ -26,7 +26,7 @@ def gloo_choice(value: str, interfaces: Sequence[Interface]) -> list[Interface]:
 
     Gloo needs every name in the list, exactly.
     """
-    by_name = {each.name: each for each in interfaces if each.addresses}
+    by_name = {interface.name: interface for interface in interfaces if interface.addresses}
     names = value.rstrip(",").split(",")
     return [by_name[name] for name in names] if all(name in by_name for name in names) else []
 

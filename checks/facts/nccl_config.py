@@ -53,7 +53,7 @@ class NcclSettings(Section, id="nccl"):
         return self.settings[name].value if name in self.settings else ""
 
     def comparable(self) -> Mapping[str, str]:
-        from_files = Variables({name: each.value for name, each in self.settings.items() if each.file})
+        from_files = Variables({name: setting.value for name, setting in self.settings.items() if setting.file})
         return {f"{name} in nccl.conf": value for name, value in from_files.comparable().items()}
 
 

@@ -85,15 +85,15 @@ class Network(Section, id="network", title="Network", order=40):
 
     def interface_with(self, address: str | None) -> Interface | None:
         """Return the interface that has this address."""
-        return next((each for each in self.interfaces if address in each.addresses), None)
+        return next((interface for interface in self.interfaces if address in interface.addresses), None)
 
     def best_interface(self) -> Interface | None:
         """Return the interface on the route to the master, else the likeliest to reach other machines."""
         on_route = self.interface_with(self.master.source)
         if on_route and not on_route.is_loopback:
             return on_route
-        usable = [each for each in self.interfaces if each.up and any("." in address for address in each.addresses)]
-        return min(usable, key=lambda each: (bool(VIRTUAL_INTERFACES.match(each.name)), each.is_loopback), default=None)
+        usable = [nic for nic in self.interfaces if nic.up and any("." in address for address in nic.addresses)]
+        return min(usable, key=lambda nic: (bool(VIRTUAL_INTERFACES.match(nic.name)), nic.is_loopback), default=None)
 
     def summary(self) -> str:
         """Name the master, and leave judging it to the findings, since any of a dozen checks can mark this line."""
@@ -165,7 +165,7 @@ def _interfaces() -> tuple[Interface, ...]:
         states = {}
     interfaces = []
     for name, entries in psutil.net_if_addrs().items():
-        addresses = tuple(each.address for each in entries if each.family in (socket.AF_INET, socket.AF_INET6))
+        addresses = tuple(entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6))
         state = states.get(name) or states.get(name.partition(":")[0])  # An alias, eth0:1, is up if eth0 is.
         up, mtu = (state.isup, state.mtu) if state else (True, 0)
         interfaces.append(Interface(name, addresses, up, mtu, _index(name)))

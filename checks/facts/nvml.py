@@ -42,7 +42,7 @@ class Process:
 
     def describe(self) -> str:
         details = [f"pid {self.pid}", self.user and f"user {self.user}", self.memory and size(self.memory)]
-        return f"{self.program or 'a process'} ({', '.join(each for each in details if each)})"
+        return f"{self.program or 'a process'} ({', '.join(detail for detail in details if detail)})"
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Gpu:
     @property
     def label(self) -> str:
         """Its name in a finding, such as "GPU 3 (H100 80GB HBM3, 0000:3b:00.0)"."""
-        known = ", ".join(each for each in (self.name and self.model, self.bus_id) if each)
+        known = ", ".join(part for part in (self.name and self.model, self.bus_id) if part)
         return f"GPU {self.index}" + (f" ({known})" if known else "")
 
 

@@ -33,9 +33,9 @@ def read_paths(devices: Path, bus_ids: Iterable[str]) -> PciePaths:
         with contextlib.suppress(OSError):
             if (devices / bus_id / "iommu_group/type").read_text().startswith("DMA"):
                 translated.append(bus_id)
-        bridges = [each / "config" for each in (devices / bus_id).resolve().parents if (each / "config").is_file()]
+        configs = (bridge / "config" for bridge in (devices / bus_id).resolve().parents)
         with contextlib.suppress(OSError):
-            if any(_redirects(config.read_bytes()) for config in bridges):
+            if any(_redirects(config.read_bytes()) for config in configs if config.is_file()):
                 redirected.append(bus_id)
     return PciePaths(tuple(translated), tuple(redirected))
 

@@ -66,7 +66,7 @@ class TorchBuild(Section, id="torch", title="PyTorch", order=20):
         backends = [f"Gloo {'yes' if 'gloo' in self.backends else 'no'}"]
         backends.append(f"NCCL {self.nccl_version or 'yes' if self.has_nccl else 'no'}")
         backends += [f"{name.upper()} yes" for name in self.backends if name not in ("gloo", "nccl")]
-        return f"{self.kind} build; {', '.join(backends)}; {' '.join(f'{each}://' for each in self.handlers)}"
+        return f"{self.kind} build; {', '.join(backends)}; {' '.join(f'{scheme}://' for scheme in self.handlers)}"
 
     def comparable(self) -> Mapping[str, str]:
         return {"torch": self.version, "torch build": self.kind, "NCCL": self.nccl_version or "none"}

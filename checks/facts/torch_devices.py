@@ -45,7 +45,7 @@ class Device:
     @property
     def label(self) -> str:
         """Its name in a finding."""
-        return f"GPU {self.number} ({', '.join(each for each in (model_of(self.name), self.bus_id) if each)})"
+        return f"GPU {self.number} ({', '.join(part for part in (model_of(self.name), self.bus_id) if part)})"
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Devices(Section, id="devices", order=31):
         """Yield a table of the devices, if torch hides some or numbers them otherwise than nvidia-smi."""
         if not self.devices or not (self.hidden or any(not d.gpu or d.gpu.index != d.index for d in self.devices)):
             return
-        rows = [_row(each.number, f"{self.device_type}:{each.index}", each, each.gpu) for each in self.devices]
+        rows = [_row(card.number, f"{self.device_type}:{card.index}", card, card.gpu) for card in self.devices]
         rows += [_row(gpu.index, "hidden", gpu, gpu) for gpu in self.hidden]
         columns = ("GPU", "In torch", "Model", "Memory", "Capability", "Bus id")
         yield Table("What torch sees", columns, tuple(sorted(rows, key=lambda row: int(row[0]))))

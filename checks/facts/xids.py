@@ -49,7 +49,7 @@ def xids_in(records: Iterable[str], seconds_since_boot: float) -> tuple[Xid, ...
     latest: dict[tuple[str, int, bool], Xid] = {}
     for record in filter(None, map(RECORD.match, records)):
         if record["message"].startswith(DRIVER_LOADS):
-            latest = {kind: replace(each, was_reset=True) for kind, each in latest.items()}
+            latest = {kind: replace(old, was_reset=True) for kind, old in latest.items()}
         found = XID.match(record["message"])
         if found is None:
             continue
@@ -62,7 +62,7 @@ def xids_in(records: Iterable[str], seconds_since_boot: float) -> tuple[Xid, ...
             recovery_action=int(action[1], 16) if action and number == RECOVERY_CHANGED else None,
         )
         if xid.recovery_action == 0:
-            latest.update({kind: replace(each, was_reset=True) for kind, each in latest.items() if xid.bus_id in kind})
+            latest.update({kind: replace(old, was_reset=True) for kind, old in latest.items() if xid.bus_id in kind})
             continue
         kind = (xid.bus_id, number, xid.is_nonfatal)
         earlier = latest.pop(kind, None)

@@ -30,7 +30,7 @@ HAS_RECOVERED = Signature(rf"{RECOVERY_CHANGES.replace('?P<xid>', '?:')}0|NVRM: 
 
 def _xids_that(*actions: Action) -> str:
     """Return a pattern for the lines of the Xids with these actions, but for those that say how grave they are."""
-    numbers = (number for number, each in XIDS.items() if each.action in actions and number not in NVLINK_5_XIDS)
+    numbers = (number for number, meaning in XIDS.items() if meaning.action in actions and number not in NVLINK_5_XIDS)
     return rf"{XID_OF} (?P<xid>{'|'.join(map(str, numbers))}),"
 
 
@@ -176,7 +176,7 @@ def damage(gpu: Gpu) -> list[str]:
 
 
 def _fault(facts: Facts, sentences: list[str], gpus: list[Gpu], actions: list[Action], stops_the_job: bool) -> Finding:
-    numbers, action = [gpu.index for gpu in gpus], max(actions, key=lambda each: each.level)
+    numbers, action = [gpu.index for gpu in gpus], max(actions, key=lambda action: action.level)
     finding = GPU_HARDWARE_FAULT.finding(
         "error" if stops_the_job else "warning", *sentences, gpus=numbers, action=action
     )

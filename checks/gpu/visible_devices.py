@@ -336,12 +336,12 @@ def each_rank_has_a_gpu(facts: Facts) -> Iterator[Finding]:
     ranks = job.nproc_per_node or len(seen.devices)
     if not seen.devices or has_a_gpu_of_its_own(job, seen):
         return
-    cards = [each.bus_id for each in seen.devices[:ranks] if each.bus_id]
+    cards = [device.bus_id for device in seen.devices[:ranks] if device.bus_id]
     if ranks > len(seen.devices):
         summary = f"The job has {count(ranks, 'rank')} on this node, and torch sees {count(len(seen.devices), 'GPU')}."
         setting = _describe_selection(facts)
         finding = no_gpu_training(TOO_MANY_RANKS_FOR_GPUS, facts, summary, setting)
         yield finding.about(VARIABLE, GPU_COUNT).blaming(range(len(seen.devices), ranks))
     elif len(set(cards)) < len(cards) and facts[Placement].uses("nccl"):
-        shared = next(each for each in seen.devices if cards.count(each.bus_id or "") > 1)
+        shared = next(device for device in seen.devices if cards.count(device.bus_id or "") > 1)
         yield DUPLICATE_GPU.error(f"Several of torch's devices are parts of {shared.label}.", mig=True)

@@ -91,7 +91,7 @@ class RoceNode:
     def best_index(self) -> int | None:
         """Return an index that is routable on every port: the present one, else one with IPv4, else the lowest."""
         first, *others = ([gid for gid in table if gid.is_routable] for table in self.tables.values())
-        shared = [gid for gid in first if all(any(each.index == gid.index for each in table) for table in others)]
+        shared = [gid for gid in first if all(any(other.index == gid.index for other in table) for table in others)]
         best = min(shared, key=lambda gid: (gid.index != self.index, gid.scope != "ipv4", gid.index), default=None)
         return best.index if best else None
 

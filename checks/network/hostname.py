@@ -157,7 +157,7 @@ def loopback_works(facts: Facts) -> Iterator[Finding]:
     """This machine can connect to itself."""
     network = facts[Network]
     if network.loopback != "ok":
-        down = not any(each.up and each.is_loopback for each in network.interfaces)
+        down = not any(interface.up and interface.is_loopback for interface in network.interfaces)
         failure = dial_failure(network.loopback)
         evidence = "Its interface is down." if down else ""
         yield LOOPBACK_UNUSABLE.error(f"Connecting to {LOOPBACK} {failure}.", evidence, down=down).about("loopback")
@@ -176,7 +176,7 @@ def master_is_reachable(facts: Facts) -> Iterator[Finding]:
         summary = f"The master is {master.host!r}, which is read as {master.addresses[0]}."
         yield NUMERIC_HOSTNAME.error(summary).about(*topics)
     elif network.dial not in (None, "ok") and not master.own_addresses:
-        own = ", ".join(address for each in network.interfaces for address in each.addresses if "%" not in address)
+        own = ", ".join(address for nic in network.interfaces for address in nic.addresses if "%" not in address)
         resolved = "" if master.host in master.addresses else f", which is {master.addresses[0]}"
         yield MASTER_ADDR_NOT_LOCAL.error(
             f"This is node 0, but the master is {master.host!r}{resolved}.",

@@ -238,5 +238,5 @@ def handler_is_registered(facts: Facts) -> Iterator[Finding]:
     """torch has a handler for the job's init method."""
     build, scheme = facts[TorchBuild], facts.job.init.scheme
     if scheme in SCHEMES and scheme not in build.handlers:
-        known = ", ".join(f"{each}://" for each in build.handlers)
+        known = ", ".join(f"{handler}://" for handler in build.handlers)
         yield RENDEZVOUS_HANDLER_MISSING.error(f"torch {build.version} knows {known}; the job uses {scheme}://.")

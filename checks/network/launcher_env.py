@@ -142,7 +142,7 @@ def values_are_clean(facts: Facts) -> Iterator[Finding]:
 
 
 def _describe_strays(value: str) -> str:
-    found = dict.fromkeys(STRAYS[each] for each in value if each in STRAYS)
+    found = dict.fromkeys(STRAYS[character] for character in value if character in STRAYS)
     return f"has {' and '.join(found)}" if found else "is empty"
 
 

@@ -36,7 +36,7 @@ def _fix_socket_ifname_not_found(case: Case) -> Iterator[Remedy]:
         )
         return
     value = case.details["value"]
-    meant = [each for each in network.interfaces if each.addresses and each.name.lower().startswith(value.lower())]
+    meant = [nic for nic in network.interfaces if nic.addresses and nic.name.lower().startswith(value.lower())]
     interface = network.interface_with(value) or next(iter(meant), None) or network.best_interface()
     if interface and variable != FAMILY_VARIABLE:
         yield Remedy(f"name {interface.name}, which this machine has.", change=Change(env={variable: interface.name}))
@@ -101,11 +101,11 @@ def _gloo_interface_findings(facts: Facts) -> Iterator[Finding]:
 
 def _why_no_match(value: str, network: Network) -> list[str]:
     """Say which interfaces there are, as the end of a sentence, and then what may be wrong with this name."""
-    usable = ", ".join(each.name for each in network.interfaces if each.up and each.addresses)
+    usable = ", ".join(nic.name for nic in network.interfaces if nic.up and nic.addresses)
     sentences = [f"this machine has {usable or 'no usable interface'}."]
     if network.interface_with(value):
         sentences.append("That is an address; it has to be an interface's name.")
-    if any(value == each.name for each in network.interfaces):
+    if any(value == interface.name for interface in network.interfaces):
         sentences.append("That interface is down or has no address.")
     return sentences
 

@@ -78,7 +78,7 @@ class EditedFile:
 
     def argument(self, call: ast.Call, name: str, position: int | None, given: Sequence[str]) -> ast.expr | None:
         """What a call writes for a parameter, or None if it gives nothing."""
-        is_starred = any(isinstance(each, ast.Starred) for each in call.args)
+        is_starred = any(isinstance(given, ast.Starred) for given in call.args)
         node = argument(call, name, None if is_starred else position)
         if node is None and name in given:
             raise Unsafe
@@ -86,7 +86,7 @@ class EditedFile:
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
         """The statement that a node is part of."""
-        return next(each for each, _ in self.source.ancestors(node) if isinstance(each, ast.stmt))
+        return next(outer for outer, _ in self.source.ancestors(node) if isinstance(outer, ast.stmt))
 
     def insert_above(self, statement: ast.stmt, *lines: str) -> TextEdit:
         """Put lines above a statement, at its depth."""
@@ -96,7 +96,7 @@ class EditedFile:
         is_first_on_its_line = not indent.strip(" \t") and not continues
         if not is_first_on_its_line or line.lstrip().startswith("elif") or getattr(statement, "decorator_list", None):
             raise Unsafe
-        return TextEdit(at, at, "".join(f"{indent}{each}\n" for each in lines))
+        return TextEdit(at, at, "".join(f"{indent}{text}\n" for text in lines))
 
     def indent(self, first: ast.stmt, last: ast.stmt) -> Iterator[TextEdit]:
         """Move the lines of these statements one level in."""
@@ -170,7 +170,7 @@ class EditedFile:
 
     def _text_with(self, edits: Iterable[TextEdit], start: int = 0, end: int | None = None) -> str:
         text, done, parts = self.source.text, start, []
-        for edit in sorted(edits, key=lambda each: (each.start, each.end)):
+        for edit in sorted(edits, key=lambda edit: (edit.start, edit.end)):
             if edit.start < done:
                 raise Unsafe
             parts += [text[done : edit.start], edit.text]

@@ -217,10 +217,10 @@ PLAIN_TORCH = Framework(
 
 def setting_step(case: Case, setting: Callable[[Framework], tuple[Snippet, ...]]) -> Step:
     """Return a step with that setting's code, for the first of the job's frameworks that has one, or else for torch."""
-    at_hand = [each for each in FRAMEWORKS if any(name in case.packages for name in each.packages)]
+    at_hand = [known for known in FRAMEWORKS if any(name in case.packages for name in known.packages)]
     framework = next(filter(setting, at_hand), PLAIN_TORCH)
     snippets, version = setting(framework), case.release(_installed(case, framework))
-    fitting = next((each for each in snippets if each.since <= (version or ())), None)
+    fitting = next((snippet for snippet in snippets if snippet.since <= (version or ())), None)
     if fitting:
         return Step("", code=(fitting.code,))
     code, since = snippets[0]
@@ -230,9 +230,10 @@ def setting_step(case: Case, setting: Callable[[Framework], tuple[Snippet, ...]]
 def framework_called(firing: Firing) -> Framework | None:
     """Return the framework that the user's code called, on the way to where a patch fired."""
     for name in reversed(firing.through):
-        in_it = [each for each in FRAMEWORKS if name.replace("_", "-") in each.packages]
+        in_it = [framework for framework in FRAMEWORKS if name.replace("_", "-") in framework.packages]
         if in_it and in_it[0].overruled_by not in firing.through:
-            return max((each for each in in_it if firing.called.startswith(each.module)), key=lambda e: len(e.module))
+            called = (framework for framework in in_it if firing.called.startswith(framework.module))
+            return max(called, key=lambda framework: len(framework.module))
     return None
 
 

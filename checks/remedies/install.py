@@ -315,7 +315,7 @@ def _steps(case: Case, wheel: Wheel, machine: Machine, reinstall: bool) -> Itera
     again = install.requirements[0] == f"torch=={installed.partition('+')[0] if not install.build else installed}"
     yield from install_steps(case, replace(install, again=again or (reinstall and not installed)))
     with_both = machine._replace(companions=COMPANIONS)
-    unseen = [each for each in _install_of(case, wheel, with_both).requirements if each not in install.requirements]
+    unseen = [pin for pin in _install_of(case, wheel, with_both).requirements if pin not in install.requirements]
     if unseen and case.facts.get(Interpreter) is None and wheel.suits(with_both):
         yield Step("Add whichever of these you have installed, so that it matches:", code=(" ".join(unseen),))
     if wheel.cuda and not (machine.driver_cuda and machine.capabilities and machine.python):

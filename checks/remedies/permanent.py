@@ -34,7 +34,7 @@ def edit_the_code(case: Case, fired: Sequence[Firing]) -> Iterator[Step]:
     in_words: list[Step] = []
     gloo = GLOO_FOR_A_MESH if any(firing.called == MESH for firing in fired) else '"gloo"'
     has_chosen_gloo = False
-    for firing in sorted(fired, key=lambda each: (each.call != "init_process_group", _needs_a_file(each))):
+    for firing in sorted(fired, key=lambda firing: (firing.call != "init_process_group", _needs_a_file(firing))):
         if has_chosen_gloo and _follows_the_default_group(firing):
             continue
         try:

@@ -130,7 +130,7 @@ class Wheel(NamedTuple):
             return True
         oldest, newest = self.capabilities
         builds = filter(None, (COMPANION_BUILDS.get((name, self.companion(name))) for name in machine.companions))
-        if any(self.cuda not in [divmod(build, 10) for build in each] for each in builds):
+        if any(self.cuda not in [divmod(build, 10) for build in offered] for offered in builds):
             return False
         runs = not machine.driver_cuda or driver_runs(machine.driver_cuda, self.cuda)
         return runs and all(oldest <= capability <= newest for capability in machine.capabilities)
@@ -176,7 +176,7 @@ def wheels(cuda: bool) -> list[Wheel]:
     """List the published CUDA wheels, or the CPU ones, oldest first."""
     if not cuda:
         return [Wheel(version) for version in RELEASES]
-    return [Wheel(version, divmod(build, 10)) for version, each in RELEASES.items() for build in each.builds]
+    return [Wheel(version, divmod(build, 10)) for version, release in RELEASES.items() for build in release.builds]
 
 
 def best_wheel(candidates: Iterable[Wheel], machine: Machine, installed: Version = ()) -> Wheel | None:
@@ -185,7 +185,7 @@ def best_wheel(candidates: Iterable[Wheel], machine: Machine, installed: Version
     The user's code was written for the installed release.
     """
     series = [wheel.series for wheel in wheels(cuda=False)]
-    place = sum(each < installed[:2] for each in series)
+    place = sum(known < installed[:2] for known in series)
 
     def drawbacks(wheel: Wheel) -> tuple[object, ...]:
         beyond_the_driver = wheel.cuda > machine.driver_cuda > ()

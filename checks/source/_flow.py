@@ -74,20 +74,19 @@ class Flow:
         if last_name(call.func) not in ("spawn", "start_processes"):
             return None
         given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "fn")]
-        return next((function for each in given for function in self._by_name.get(("", last_name(each)), ())), None)
+        return next((function for node in given for function in self._by_name.get(("", last_name(node)), ())), None)
 
     def may_differ(self, *expressions: ast.expr) -> bool:
         """Whether one of the expressions is made from something that may not be the same on every rank."""
-        return any(
-            MAY_TELL_RANKS_APART.search(name) for each in expressions for name in sources_of(each, self.bindings)
-        )
+        names = (name for expression in expressions for name in sources_of(expression, self.bindings))
+        return any(map(MAY_TELL_RANKS_APART.search, names))
 
     def _declare(self, parent: ast.AST, owner: str, bodies: list[tuple[Function, list[ast.stmt], Reach]]) -> None:
         """Note the functions and the assignments among the statements under `parent`."""
         for field in ("body", "orelse", "handlers", "finalbody", "cases"):
             for node in getattr(parent, field, ()):
                 if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-                    names = (each.arg for each in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs))
+                    names = (given.arg for given in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs))
                     function = Function(node.name, owner, (name for name in names if name not in ("self", "cls")))
                     self.functions.append(function)
                     self._by_name[owner if isinstance(parent, ast.ClassDef) else "", node.name].append(function)
@@ -104,8 +103,8 @@ class Flow:
     def _bind(self, targets: Iterable[ast.expr], value: ast.expr | None) -> None:
         for target in targets:
             if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-                for each, part in zip(target.elts, value.elts):
-                    self._bind([each], part)
+                for item, part in zip(target.elts, value.elts):
+                    self._bind([item], part)
             elif isinstance(target, ast.Tuple):
                 self._bind(target.elts, value)
             elif value and last_name(target):
@@ -172,7 +171,7 @@ class Flow:
                 pending += [(node.test, here), *zip((node.body, node.orelse), self._branches(node.test, here))]
             elif isinstance(node, ast.BoolOp):
                 rest = self._branches(node.values[0], here)[isinstance(node.op, ast.Or)]
-                pending += [(node.values[0], here), *((each, rest) for each in node.values[1:])]
+                pending += [(node.values[0], here), *((operand, rest) for operand in node.values[1:])]
             elif here.ranks and not isinstance(node, (ast.Name, ast.Constant, ast.Lambda)):
                 if isinstance(node, ast.Call):
                     self._function.steps.append(Step(node, here))
@@ -200,7 +199,7 @@ class Flow:
 
 def _who_enters(decorators: list[ast.expr]) -> Reach:
     """Who runs the body of a function that has these decorators."""
-    limit = next((each for each in decorators if last_name(each) in FIRST_RANK_DECORATORS), None)
+    limit = next((decorator for decorator in decorators if last_name(decorator) in FIRST_RANK_DECORATORS), None)
     return Reach(frozenset({0}) if limit else RANKS, limit, is_sure=not decorators)
 
 

@@ -102,7 +102,7 @@ def _is_a_choice(source: PythonSource, test: ast.expr) -> bool:
 
 def _asks_the_machine(source: PythonSource, test: ast.expr) -> bool:
     """Whether a test asks about the machine, itself or where a name that it uses was given its value."""
-    names = {each.id for each in ast.walk(test) if isinstance(each, ast.Name)}
+    names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
     return bool(ABOUT_THE_MACHINE.search(source.segment(test)) or names & _variables_about_the_machine(source))
 
 
@@ -114,7 +114,7 @@ def _variables_about_the_machine(source: PythonSource) -> set[str]:
 
 
 def _mentions(nodes: Iterable[ast.AST], pattern: str) -> bool:
-    words = (text_of(each) or getattr(each, "attr", "") for node in nodes for each in ast.walk(node))
+    words = (text_of(inner) or getattr(inner, "attr", "") for node in nodes for inner in ast.walk(node))
     return any(re.fullmatch(pattern, word, re.IGNORECASE) for word in words)
 
 

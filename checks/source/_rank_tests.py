@@ -65,8 +65,8 @@ def sources_of(node: ast.AST, bindings: Bindings) -> set[str]:
     names: set[str] = set()
     pending = [node]
     while pending:
-        for each in ast.walk(pending.pop()):
-            name = last_name(each)
+        for inner in ast.walk(pending.pop()):
+            name = last_name(inner)
             if name and name not in names:
                 names.add(name)
                 pending += bindings.get(name, ())
@@ -160,8 +160,8 @@ class Rank:
         if len(assigned) == 1 and steps_back < MAX_STEPS_BACK and not isinstance(node, ast.Call):
             # What is the same on every rank may be a default, which the user can change.
             values = {
-                each: Rank(each, self.bindings, guesses=self.guesses)._value(assigned[0], steps_back + 1)
-                for each in RANKS
+                rank: Rank(rank, self.bindings, guesses=self.guesses)._value(assigned[0], steps_back + 1)
+                for rank in RANKS
             }
             if values[0] != values[1]:
                 return values[self.number]

@@ -79,7 +79,7 @@ def _only_for_nccl(source: PythonSource, case: Case, fault: Fault) -> Iterator[P
             yield fault.in_words(call.lineno, "make and pass these options only if dist.is_nccl_available().")
     build, (first, fixed) = case.facts.get(TorchBuild), BARRIER_REFUSES_DEVICE_IDS
     for call in source.calls("distributed.barrier") if build and first <= build.release < fixed else ():
-        if any(each.arg == "device_ids" for each in call.keywords) and not is_guarded(source, call, case, "gloo"):
+        if any(keyword.arg == "device_ids" for keyword in call.keywords) and not is_guarded(source, call, case, "gloo"):
             yield fault.in_words(call.lineno, "pass device_ids only on NCCL: this torch's Gloo refuses it.")
 
 
@@ -96,7 +96,7 @@ def _receiver(source: PythonSource, node: ast.AST) -> str:
     if isinstance(parent, ast.arguments):
         return _parameter_with_default(parent, node)
     if isinstance(parent, ast.Return):
-        return next((each.name for each, _ in source.ancestors(node) if isinstance(each, ast.FunctionDef)), "")
+        return next((outer.name for outer, _ in source.ancestors(node) if isinstance(outer, ast.FunctionDef)), "")
     if isinstance(parent, ast.keyword):
         return _receiver_of_a_default(source, source.parents[parent]) if parent.arg == "default" else parent.arg or ""
     return _receiver_of_an_argument(source, parent, node) if isinstance(parent, ast.Call) else ""
@@ -161,23 +161,20 @@ def _is_read_only_under_slurm(source: Source, section: str) -> bool:
     project, word = source.project, rf"\b{section}\b"
     if not project.mentions(word, "python") or project.mentions(r"launcher[= ]+[\"']?slurm", "sh"):
         return False
-    readers = (each for each in project.sources if isinstance(each, PythonSource) and section in each.text)
-    return all(_reads_only_under_slurm(each, section) for each in readers)
+    readers = (file for file in project.sources if isinstance(file, PythonSource) and section in file.text)
+    return all(_reads_only_under_slurm(reader, section) for reader in readers)
 
 
 @functools.lru_cache(maxsize=64)
 def _reads_only_under_slurm(reader: PythonSource, section: str) -> bool:
     code = reader.with_text(reader.text)
-    for node in code.parents:
-        if section in (text_of(node), getattr(node, "attr", "")):
-            branches = (
-                each for each, child in code.ancestors(node) if isinstance(each, ast.If) and child not in each.orelse
-            )
-            if not any(
-                re.match(r"(?s)[^=]*== *[\"']slurm[\"'](?!.*\bor\b)", code.segment(each.test)) for each in branches
-            ):
-                return False
-    return True
+    readings = (node for node in code.parents if section in (text_of(node), getattr(node, "attr", "")))
+    return all(_is_under_a_test_for_slurm(code, node) for node in readings)
+
+
+def _is_under_a_test_for_slurm(code: PythonSource, node: ast.AST) -> bool:
+    tests = (up.test for up, child in code.ancestors(node) if isinstance(up, ast.If) and child not in up.orelse)
+    return any(re.match(r"(?s)[^=]*== *[\"']slurm[\"'](?!.*\bor\b)", code.segment(test)) for test in tests)
 
 
 def _in_a_script(source: Source, fault: Fault) -> Iterator[Place]:

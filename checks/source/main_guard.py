@@ -110,8 +110,8 @@ def _run_on_import(source: PythonSource, call: ast.Call, seen: set[str]) -> Iter
         if isinstance(parent, (ast.FunctionDef, ast.AsyncFunctionDef)):
             if parent.name not in seen and parent in source.tree.body:
                 seen.add(parent.name)
-                callers = (each for each in source.calls(parent.name) if isinstance(each.func, ast.Name))
-                yield from (statement for each in callers for statement in _run_on_import(source, each, seen))
+                callers = (caller for caller in source.calls(parent.name) if isinstance(caller.func, ast.Name))
+                yield from (statement for caller in callers for statement in _run_on_import(source, caller, seen))
             return
         if isinstance(parent, ast.Module) and isinstance(child, ast.stmt):
             yield child

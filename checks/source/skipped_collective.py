@@ -47,7 +47,7 @@ def every_rank_reaches_each_collective(source: Source, case: Case) -> Iterator[P
     if not any(collective_of(call, source) for call in source.calls(*NAMES)):  # That saves walking most files.
         return
     search = _Search(Flow(source))
-    lone = [(function, *each) for function in search.flow.functions for each in search.unanswered(function)]
+    lone = [(function, *found) for function in search.flow.functions for found in search.unanswered(function)]
     made_in: dict[tuple[str, frozenset[int]], set[Function]] = defaultdict(set)
     for function, _, use in lone:
         made_in[use.collective.family, use.ranks].add(function)
@@ -131,8 +131,8 @@ class _Search:
             return [Use(collective, call.lineno, reach.ranks, is_sure)] if collective else []
         if callee not in self._inside and depth < MAX_CALLS_DEEP:
             self._inside[callee] = []  # Ends a recursion.
-            steps = (each for each in callee.steps if not _is_optional(each, callee))
-            uses = (use for each in steps for use in self._uses(each, callee, depth + 1))
+            steps = (inner for inner in callee.steps if not _is_optional(inner, callee))
+            uses = (use for inner in steps for use in self._uses(inner, callee, depth + 1))
             self._inside[callee] = list(dict.fromkeys(uses))
         return [
             use._replace(ranks=use.ranks & reach.ranks, is_sure=use.is_sure and reach.is_sure)

@@ -18,17 +18,17 @@ def _fix_ddp_unused_parameters(case: Case) -> Iterator[Remedy]:
         steps=(Step("After the first backward():", code=(listing,)),),
     )
     summary = "if they are meant to be skipped in some steps, have DDP look for them, which slows every step."
-    yield Remedy(summary, kind="workaround", steps=(setting_step(case, lambda each: each.unused_parameters),))
+    yield Remedy(summary, kind="workaround", steps=(setting_step(case, lambda framework: framework.unused_parameters),))
 
 
 def _fix_ddp_marked_ready_twice(case: Case) -> Iterator[Remedy]:
     """Advise checkpointing that is not reentrant, or a static graph."""
-    step = setting_step(case, lambda each: each.checkpointing)
+    step = setting_step(case, lambda framework: framework.checkpointing)
     yield Remedy("with gradient checkpointing, use the kind that is not reentrant.", steps=(step,))
     yield Remedy(
         "if the model's graph is the same in every step, tell DDP so.",
         kind="workaround",
-        steps=(setting_step(case, lambda each: each.static_graph),),
+        steps=(setting_step(case, lambda framework: framework.static_graph),),
     )
 
 

@@ -52,9 +52,8 @@ def _use_the_flight_recorder(case: Case) -> Remedy:
 def _fix_slow_rank_timeout(case: Case) -> Iterator[Remedy]:
     """Advise doing rank 0's slow work beforehand, or a longer timeout."""
     yield Remedy("do rank 0's slow work, such as downloading or tokenising, before the job starts.")
-    yield Remedy(
-        "let the others wait longer.", kind="workaround", steps=(setting_step(case, lambda each: each.timeout),)
-    )
+    step = setting_step(case, lambda framework: framework.timeout)
+    yield Remedy("let the others wait longer.", kind="workaround", steps=(step,))
     yield Remedy("if rank 0 had nothing slow to do, read its own log: it may have died.")
 
 

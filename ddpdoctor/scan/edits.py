@@ -41,7 +41,7 @@ def places_in(source: Source, rule: ScanRule, case: Case) -> list[Place]:
 
 def edits_for(source: Source, found: Found, case: Case) -> list[Edit]:
     """Return an edit for each place in a file. If the file would not parse with them, none has a replacement."""
-    edits = list(_replacing(source, [each for each in found if each[1].replacement is not None], case))
+    edits = list(_replacing(source, [pair for pair in found if pair[1].replacement is not None], case))
     try:
         if edits:
             lines = list(source.lines)
@@ -56,7 +56,7 @@ def edits_for(source: Source, found: Found, case: Case) -> list[Edit]:
 
 def replacements(edits: Iterable[Edit]) -> list[tuple[int, int, tuple[str, ...]]]:
     """The first line, the last line and the text of each replacement among a file's edits, from its end up."""
-    distinct = {(each.first_line, each.last_line, each.replacement) for each in edits if each.replacement is not None}
+    distinct = {(edit.first_line, edit.last_line, edit.replacement) for edit in edits if edit.replacement is not None}
     return sorted(distinct, reverse=True)
 
 
@@ -64,7 +64,7 @@ def _replacing(source: Source, found: Found, case: Case) -> Iterator[Edit]:
     """Yield the edits. Places that share a line get one replacement between them, or one would undo the other."""
     groups: list[list[tuple[ScanRule, Place]]] = []
     end = 0
-    for rule, place in sorted(found, key=lambda each: each[1].line):
+    for rule, place in sorted(found, key=lambda pair: pair[1].line):
         if place.line > end:
             groups.append([])
         groups[-1].append((rule, place))
@@ -86,8 +86,8 @@ def _combined(source: Source, group: Found, first: int, last: int, case: Case) -
             again = places_in(source.with_text("\n".join(lines)), rule, case)
         except SyntaxError:
             return None
-        within = (each for each in again if first <= each.line and _end(each) <= len(lines) - after)
-        place = next((each for each in within if each.problem is original.problem), None)
+        within = (place for place in again if first <= place.line and _end(place) <= len(lines) - after)
+        place = next((place for place in within if place.problem is original.problem), None)
         if place and place.replacement is None:
             return None
         if place:

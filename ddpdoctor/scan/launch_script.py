@@ -62,9 +62,9 @@ class LaunchScript:
         tail = posixpath.normpath(UNKNOWN.split(path)[-1]).lstrip("./")
         if not tail:
             return None
-        sources = (each for each in self._source.project.sources if each.name.endswith(posixpath.basename(tail)))
-        named = {each.name.replace("\\", "/"): each for each in sources}
-        fitting = [each for name, each in named.items() if f"/{name}".endswith(f"/{tail}")]
+        sources = (source for source in self._source.project.sources if source.name.endswith(posixpath.basename(tail)))
+        named = {source.name.replace("\\", "/"): source for source in sources}
+        fitting = [source for name, source in named.items() if f"/{name}".endswith(f"/{tail}")]
         beside = posixpath.join(posixpath.dirname(self._source.name.replace("\\", "/")), tail)
         return fitting[0] if len(fitting) == 1 else named.get(beside)
 

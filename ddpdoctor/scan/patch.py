@@ -44,7 +44,7 @@ def patch_for(edits: Sequence[Edit], folder: str) -> tuple[bytes, list[str]]:
     for edit in edits:
         if edit.replacement is not None:
             by_source.setdefault(edit.source, []).append(edit)
-    for source in sorted(by_source, key=lambda each: each.name):
+    for source in sorted(by_source, key=lambda source: source.name):
         try:
             with open(source.name, "rb") as file:
                 old = file.read()

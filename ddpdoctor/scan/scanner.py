@@ -51,8 +51,9 @@ class RuleRunner:
     def results(self) -> list[CheckResult]:
         """How each rule fared."""
         return [
-            self._failures.get(rule) or CheckResult(rule.id, status_of(each), count(len(each), "place") if each else "")
-            for rule, each in self._severities.items()
+            self._failures.get(rule)
+            or CheckResult(rule.id, status_of(found), count(len(found), "place") if found else "")
+            for rule, found in self._severities.items()
         ]
 
     def _places(self, rule: ScanRule, source: Source) -> list[Place]:

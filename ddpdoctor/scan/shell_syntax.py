@@ -65,7 +65,7 @@ def statements(text: str) -> Iterator[Statement]:
             is_guarded = operator == "||" or (operator in ("&&", "|") and (is_guarded or is_test))
         _open_or_close(operator, blocks)
         if not operator.startswith(("|", "&&")):
-            yield from (each._replace(is_in_background=operator == "&") for each in pipeline)
+            yield from (statement._replace(is_in_background=operator == "&") for statement in pipeline)
             pipeline = []
 
 

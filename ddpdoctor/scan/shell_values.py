@@ -80,7 +80,7 @@ class ShellState:
         fields = re.split(f"[{BETWEEN_ITEMS}{BETWEEN_WORDS}]", "".join(pieces))
         if fields == [""] and any(part.is_quoted for part in word):
             return fields
-        return [each for each in fields if each]
+        return [text for text in fields if text]
 
     def _value(self, part: Part) -> str:
         if part.kind == "text":
@@ -92,7 +92,7 @@ class ShellState:
         if part.kind == "arithmetic":
             return self._arithmetic(part.text)
         words = (word for statement in statements(part.text) for word in statement.words)
-        flat = (word for word in words if all(each.kind != "array" for each in word))
+        flat = (word for word in words if all(piece.kind != "array" for piece in word))
         return BETWEEN_ITEMS + BETWEEN_ITEMS.join(item for word in flat for item in self.expand(word))
 
     def _parameter(self, text: str) -> str:

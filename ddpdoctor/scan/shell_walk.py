@@ -118,7 +118,7 @@ class Walk:
         step, command = read_srun(words, allocation)
         options = words[: len(words) - len(command)]
         is_overridden = any(state.variables.get(name) != value for name, value in _counts(allocation).items())
-        if is_overridden or not all(is_known(each.partition("=")[0]) for each in options if each.startswith("-")):
+        if is_overridden or not all(is_known(option.partition("=")[0]) for option in options if option.startswith("-")):
             step = Allocation()
         first, last = (list(self._run(command, _task_state(state, step, is_last), depth)) for is_last in (False, True))
         for one, other in zip(first, last):

@@ -20,15 +20,15 @@ class Project:
     def mentions(self, pattern: str, *kinds: str) -> bool:
         """Whether a line that is no comment matches, in any file or in those of the given kinds."""
         if (pattern, kinds) not in self._answers:
-            chosen = (each for each in self.sources if not kinds or each.kind in kinds)
-            likely = (each for each in chosen if re.search(pattern, each.text))
-            found = any(re.search(pattern, line) for each in likely for _, line in each.code_lines())
+            chosen = (source for source in self.sources if not kinds or source.kind in kinds)
+            likely = (source for source in chosen if re.search(pattern, source.text))
+            found = any(re.search(pattern, line) for source in likely for _, line in source.code_lines())
             self._answers[pattern, kinds] = found
         return self._answers[pattern, kinds]
 
     def imported_packages(self) -> set[str]:
         """The top-level packages that the project's Python files import."""
-        texts = (each.text for each in self.sources if each.kind == "python")
+        texts = (source.text for source in self.sources if source.kind == "python")
         return {name for text in texts for name in re.findall(r"\n *(?:import|from) (\w+)", f"\n{text}")}
 
 
@@ -132,11 +132,11 @@ class PythonSource(Source):
         names = {}
         for node in self.parents:
             if isinstance(node, ast.Import):
-                for each in node.names:
-                    package = each.name.partition(".")[0]
-                    names[each.asname or package] = each.name if each.asname else package
+                for alias in node.names:
+                    package = alias.name.partition(".")[0]
+                    names[alias.asname or package] = alias.name if alias.asname else package
             elif isinstance(node, ast.ImportFrom):
-                names.update({each.asname or each.name: f"{node.module or ''}.{each.name}" for each in node.names})
+                names.update({alias.asname or alias.name: f"{node.module or ''}.{alias.name}" for alias in node.names})
         return names
 
     def calls(self, *names: str) -> Iterator[ast.Call]:
