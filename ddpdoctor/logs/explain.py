@@ -160,7 +160,7 @@ def _what_was_read(readers: Sequence[BlockReader], runs: Sequence[Runs]) -> Iter
     yield f"{lines} of {readers[0].file.name if len(readers) == 1 else count(len(readers), 'log')}"
     if len(runs) == 1 and runs[0].first_line > 1:
         yield f"the last of several runs, from line {runs[0].first_line}"
-    elif any(each.first_line > 1 for each in runs):
+    elif any(run.first_line > 1 for run in runs):
         yield "the last run in each"
 
 

@@ -31,7 +31,6 @@ JOBS_FAILURE = (
 )
 IS_CODE = rb"\A#!|(?m:^(?:import [\w.]+(?: as \w+)?|from [\w.]+ import [\w, ]+)\r?$)"
 MAY_ONLY_QUOTE = IS_CODE + rb'|```|"cell_type"'
-IS_A_FLIGHT_DUMP = rb"pg_config|pg_status|collective_seq_id|profiling_name|comm_lib_version"
 
 
 def logs_in(folder: str, unread: list[Unread]) -> Iterator[str]:
@@ -79,7 +78,7 @@ def _why_not_read(path: str, data_files: Counter[str]) -> Unread | None:
     with open(path, "rb") as stream:
         file = Input(path, stream)
         if file.kind is Kind.PICKLE:
-            return None if re.search(IS_A_FLIGHT_DUMP, file.head) or "trace_rank" in name else Unread(path, "data")
+            return None if file.is_a_flight_dump else Unread(path, "data")
         if file.kind is Kind.OTHER_REPORT:
             return Unread(path, "a report of the doctor's")
         if file.kind is not Kind.LOG:

@@ -7,6 +7,7 @@ import enum
 import functools
 import itertools
 import json
+import os
 import re
 from typing import Any, BinaryIO, Iterator
 
@@ -35,6 +36,8 @@ WHOLE_CHARACTERS = rb"(?s)(?:....)*...[\0- ]|.*[\0- ]|.*"
 STARTS_A_DOCUMENT = rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*"'
 DECODER = json.JSONDecoder(strict=False)
 LONGEST_LITERAL = 16
+KEYS_OF_A_REPORT_ON_RANKS = rb'"command": ?"attach"|"id": ?"ranks\.progress"'
+KEYS_OF_A_FLIGHT_DUMP = rb"pg_config|pg_status|collective_seq_id|profiling_name|comm_lib_version"
 KEYS_OF_A_DUMP = rb'"(?:schema_version|thread_id|comm_lib_version|collective_seq_id)"'
 
 
@@ -86,6 +89,16 @@ class Input:
     def document(self) -> Any:
         """The JSON value that is all of the text, or None."""
         return parsed(self.start(MAX_WHOLE_BYTES)) if may_be_one_document(self.head) else None
+
+    @property
+    def may_hold_a_report(self) -> bool:
+        """Whether a log may have a report of `attach` or `run` among its lines."""
+        return self.kind is Kind.LOG and bool(re.search(KEYS_OF_A_REPORT_ON_RANKS, self.head))
+
+    @property
+    def is_a_flight_dump(self) -> bool:
+        """Whether a pickle is the flight recorder's, and not some data."""
+        return bool(re.search(KEYS_OF_A_FLIGHT_DUMP, self.head)) or "trace_rank" in os.path.basename(self.name)
 
     def start(self, size: int) -> bytes:
         """All of it if it has at most `size` bytes, and otherwise more than those. `chunks` still yields all."""

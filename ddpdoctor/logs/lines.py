@@ -138,7 +138,7 @@ def _unflattened(row: str) -> str:
     starts = (
         [row.find(mark) for mark in ("Traceback (", 'File "', "Error: ")] if len(row) > MIN_FLATTENED_LENGTH else []
     )
-    start = min((each for each in starts if each >= 0), default=None)
+    start = min((column for column in starts if column >= 0), default=None)
     return row if start is None else row[:start] + re.sub(BEFORE_A_RECORD, "\r", row[start:])
 
 

@@ -56,9 +56,13 @@ class LogRules(NamedTuple):
     def of(cls, catalog: Catalog, *, user_code_ran: bool = True) -> LogRules:
         """Collect the rules. Those for exceptions are about the user's own code, and apply only if some has run."""
         return cls(
-            [(problem, each, each.needles()) for problem in catalog.of(Problem) for each in problem.all_signatures()],
+            [
+                (problem, signature, signature.needles())
+                for problem in catalog.of(Problem)
+                for signature in problem.all_signatures()
+            ],
             sorted(catalog.of(ExceptionRule), key=lambda rule: -rule.priority) if user_code_ran else (),
-            next((each.problem for each in catalog.of(Inconclusive)), None),
+            next((declared.problem for declared in catalog.of(Inconclusive)), None),
             ["torch", *(name for known in catalog.of(KnownPackages) for name in known.names)],
         )
 
@@ -167,7 +171,7 @@ class EventFinder:
 
     def _matches(self, messages: list[Message]) -> Iterator[tuple[Problem, Signature, re.Match[str], list[Message]]]:
         """Yield each match of a signature in one rank's joined messages, with the messages that it spans."""
-        pieces = [squash(each.text) for each in messages]
+        pieces = [squash(message.text) for message in messages]
         for index in range(1, len(pieces)):
             if pieces[index - 1][-1:].isdigit() and pieces[index][:1].isdigit():
                 pieces[index - 1] += ";"  # Or the exit code that ends one line would run into the next.
@@ -177,7 +181,7 @@ class EventFinder:
             if not any(needle in lowered for needle in needles):
                 continue
             if signature.whole_line:
-                alone = ((signature.search(piece.rstrip(";")), each) for piece, each in zip(pieces, messages))
+                alone = ((signature.search(piece.rstrip(";")), message) for piece, message in zip(pieces, messages))
                 yield from ((problem, signature, match, [each]) for match, each in alone if match)
                 continue
             for match in signature.matches(squashed):
@@ -200,7 +204,9 @@ class EventFinder:
         if exception and not matched:
             is_complete = len(first.text) > len(exception.type) + 2 and first.text[-1] != ":"
             quoted = exception.messages[: 1 if is_complete else 3]
-        quotes = tuple(Quote(each.line.number, clipped(each.text, matched)) for each in quoted[:MAX_LINES_QUOTED])
+        quotes = tuple(
+            Quote(message.line.number, clipped(message.text, matched)) for message in quoted[:MAX_LINES_QUOTED]
+        )
         frames = reversed(exception.frames) if exception else ()
         user_frame = next((UserFrame(frame, line.number) for frame, line in frames if frame.is_users), None)
         is_a_warning = first.is_warning or (exception is not None and exception.is_of_a_librarys_thread)
@@ -221,7 +227,7 @@ class EventFinder:
     def _time_at(self, line: Line) -> Timestamp | None:
         """The next time that the log states, since a traceback carries none."""
         start = bisect_left(self._numbers, line.number)
-        stamps = (timestamp_in(each.raw) for each in self._lines[start : start + LINES_TO_THE_NEXT_TIME])
+        stamps = (timestamp_in(later.raw) for later in self._lines[start : start + LINES_TO_THE_NEXT_TIME])
         return next(filter(None, stamps), None)
 
 

@@ -69,7 +69,7 @@ class LoggedException:
 
     def raised(self, in_a_rank: bool = False) -> Raised:
         """The exception as plug-ins see it."""
-        text = "\n".join(each.text for each in self.messages)
+        text = "\n".join(message.text for message in self.messages)
         message = text.partition(self.type)[2].lstrip(" :\n")
         return Raised(self.type, message, tuple(frame for frame, _ in self.frames), self.source, in_a_rank)
 

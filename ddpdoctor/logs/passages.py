@@ -31,13 +31,15 @@ class Passage(NamedTuple):
         parsers = parse_by_rank(lines)
         text = "\n".join(line.raw for line in lines)
         finder = EventFinder(log, lines, rules, caught, has_ranks=any(mark in text for mark in MARKS_OF_RANKS))
-        messages = sorted((each for parser in parsers for each in parser.messages), key=lambda each: each.line.number)
+        messages = sorted(
+            (message for parser in parsers for message in parser.messages), key=lambda message: message.line.number
+        )
         return cls(
             lines,
             messages,
-            [each for parser in parsers for each in parser.exceptions],
+            [exception for parser in parsers for exception in parser.exceptions],
             {frame for parser in parsers for frame in parser.frames},
-            sorted((each for parser in parsers for each in finder.events_of(parser)), key=lambda each: each.line),
+            sorted((event for parser in parsers for event in finder.events_of(parser)), key=lambda event: event.line),
             finder.error_at_the_end(messages),
         )
 
@@ -52,8 +54,8 @@ class Passage(NamedTuple):
 
     def _part(self, numbers: range) -> Passage:
         return self._replace(
-            lines=[each for each in self.lines if each.number in numbers],
-            messages=[each for each in self.messages if each.line.number in numbers],
-            exceptions=[each for each in self.exceptions if each.messages[0].line.number in numbers],
-            events=[each for each in self.events if each.line in numbers],
+            lines=[line for line in self.lines if line.number in numbers],
+            messages=[message for message in self.messages if message.line.number in numbers],
+            exceptions=[exception for exception in self.exceptions if exception.messages[0].line.number in numbers],
+            events=[event for event in self.events if event.line in numbers],
         )

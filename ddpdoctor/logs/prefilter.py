@@ -104,12 +104,12 @@ class Prefilter:
         printed = {
             (shape, _rank_in(line)) for shape, line in alarming if self._repeats[shape] < REPEATS_OF_A_ROUTINE_LINE
         }
-        unread = [each for each in printed if self._looks.get(each, 0) < LOOKS_PER_LINE]
+        unread = [pair for pair in printed if self._looks.get(pair, 0) < LOOKS_PER_LINE]
         self._repeats.update(shape for shape, _ in alarming)
         for shape, rank in unread:
             self._looks[shape, rank] = self._looks.get((shape, rank), 0) + 1
             self._repeats[shape] = 0
-        self._remembered += sum(len(each) + BYTES_PER_ENTRY for each in (*new, *(shape for shape, _ in unread)))
+        self._remembered += sum(len(kept) + BYTES_PER_ENTRY for kept in (*new, *(shape for shape, _ in unread)))
         # A message that was wrapped is alarming in none of its lines alone.
         return bool(unread) or (not alarming and bool(new) and not self._is_alarming(seam))
 
@@ -128,7 +128,7 @@ class Prefilter:
 
     @functools.cached_property
     def _find_needles(self) -> Callable[[bytes], object]:
-        return _finder_of(sorted({_letters(each.encode()) for each in (*self._needles(), *CUES)}))
+        return _finder_of(sorted({_letters(needle.encode()) for needle in (*self._needles(), *CUES)}))
 
 
 def _finder_of(needles: Sequence[bytes]) -> Callable[[bytes], object]:

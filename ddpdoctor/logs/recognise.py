@@ -33,7 +33,9 @@ class Recogniser:
         errors_shown = [event.problem for event in diagnosis.ranked if event.form != Form.WARNING]
         best: dict[str, Match] = {}
         for event in filter(None, (diagnosis.cause, *diagnosis.ranked)):
-            is_harmless = event.form == Form.WARNING and not any(explains(event.problem, each) for each in errors_shown)
+            is_harmless = event.form == Form.WARNING and not any(
+                explains(event.problem, error) for error in errors_shown
+            )
             if event.problem is not None and event.matched and not is_harmless:
                 best.setdefault(event.problem.code, Match(event.problem, event.tier, event.matched, event.details))
         return list(best.values())

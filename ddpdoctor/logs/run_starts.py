@@ -13,7 +13,7 @@ from ddpdoctor.logs.lines import Line
 from ddpdoctor.logs.messages import Message
 from ddpdoctor.logs.passages import Passage
 from ddpdoctor.logs.timeline import is_a_step, is_ordinary
-from ddpdoctor.logs.tracebacks import HEADER, PROGRESS
+from ddpdoctor.logs.tracebacks import PROGRESS
 from ddpdoctor.model.signature import Tier
 
 # What a launcher prints once, before it starts the ranks.
@@ -29,6 +29,7 @@ LINES_AFTER_AN_END, LINES_AFTER_AN_EXCEPTION = 15, 3
 OPENING_LINES = 2
 MIN_LETTERS = 8
 MAX_SHAPE_LENGTH = 60
+TRACEBACK_SHAPE = "Tracebackmostrecentcalllast"
 NOT_A_WORD = (
     r"(?i)\b(?:mon|tue|wed|thu|fri|sat|sun|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|[ap]m)\b|\w*\d\w*|\W|_"
 )
@@ -125,20 +126,27 @@ class RunStarts:
                 self._run.take_event(events.pop())
 
     def _opening_at(self, line: Line) -> RunStart | None:
-        """Ranks print the same opening one after the other. So it is a start only after an end, or if it recurs
-        whole after an exception."""
+        """Learn the opening, or find it again.
+
+        Ranks print it one after the other, so it is a start only after an end or, if it recurs whole, after an
+        exception. An opening that is itself a traceback has to recur whole, and after an end.
+        """
         run = self._run
         is_opening = len(self._opening) < OPENING_LINES and not run.has_ended
         shape = _shape_of(line.text) if is_opening or run.has_ended or run.exception else ""
-        if is_opening and shape and shape not in self._opening:
+        if not shape:
+            return None
+        if is_opening and shape not in self._opening:
             self._opening.append(shape)
-        elif [shape] == self._opening[:1] and HEADER not in line.text:
-            run.reopened_at = run.reopened_at or line.number
-            return RunStart(line.number, Mark.OPENING, True) if run.has_ended else None
-        elif shape and run.reopened_at:
-            first, run.reopened_at = run.reopened_at, None
-            return RunStart(first, Mark.OPENING, False) if run.exception and [shape] == self._opening[1:] else None
-        return None
+            return None
+        is_a_traceback = self._opening[:1] == [TRACEBACK_SHAPE]
+        first, run.reopened_at = run.reopened_at, None
+        if self._opening[:1] == [shape]:
+            run.reopened_at = first or line.number
+            return RunStart(line.number, Mark.OPENING, True) if run.has_ended and not is_a_traceback else None
+        may_start = run.has_ended if is_a_traceback else run.exception is not None
+        recurs_whole = may_start and self._opening[1:] == [shape]
+        return RunStart(first, Mark.OPENING, run.has_ended) if first and recurs_whole else None
 
     def _banner_at(self, line: Line) -> RunStart | None:
         run = self._run

@@ -127,7 +127,7 @@ def _is_main(frames: list[Frame]) -> bool:
 def _frame_in(text: str) -> Frame | None:
     if found := HANDLED_FRAME.match(text):
         path = re.sub(
-            r"\\(?:x([89a-f][0-9a-f])|u([0-9a-f]{4}))", lambda each: chr(int(each[1] or each[2], 16)), found[1]
+            r"\\(?:x([89a-f][0-9a-f])|u([0-9a-f]{4}))", lambda escape: chr(int(escape[1] or escape[2], 16)), found[1]
         )
         return Frame(path, int(found[2]) if found[2].isdecimal() else 0, found[3])
     if found := SPIED_FRAME.match(text):

@@ -56,8 +56,8 @@ def _not_withdrawn(events: list[LogEvent]) -> list[LogEvent]:
     withdrawals = [event for event in events if event.signature and event.signature.withdraws]
 
     def is_withdrawn(event: LogEvent) -> bool:
-        later = (each for each in withdrawals if each.problem is event.problem and each.line >= event.line)
-        return any({**event.details, **each.details} == {**each.details, **event.details} for each in later)
+        later = (other for other in withdrawals if other.problem is event.problem and other.line >= event.line)
+        return any({**event.details, **other.details} == {**other.details, **event.details} for other in later)
 
     return [event for event in events if not is_withdrawn(event)]
 
@@ -65,7 +65,7 @@ def _not_withdrawn(events: list[LogEvent]) -> list[LogEvent]:
 def _with_last_waits(log: ParsedLog, events: list[LogEvent], others_trained: bool) -> list[LogEvent]:
     """Make an error of each wait after which the job printed nothing more, unless it had trained on after its like."""
     result = []
-    got_past = {each.signature for each in events if log.timeline.trained_on_after(each.line)}
+    got_past = {event.signature for event in events if log.timeline.trained_on_after(event.line)}
     for event in events:
         if_last = event.signature.if_last if event.signature else None
         may_be_last = if_last is not None and event.signature not in got_past and not others_trained
@@ -78,9 +78,11 @@ def _with_last_waits(log: ParsedLog, events: list[LogEvent], others_trained: boo
 
 def _ordinary_lines_after(log: ParsedLog, event: LogEvent, events: Sequence[LogEvent]) -> int:
     """How many ordinary lines follow the event before the next that tells of a failure, or before the log's end."""
-    later = (each for each in events if each.line > event.line and each.signature is not event.signature)
-    failures = (each for each in later if each.ends_the_job or (each.form != Form.WARNING and each.tier != Tier.NOISE))
-    return next((each.ordinary_before for each in failures), log.timeline.ordinary_lines) - event.ordinary_before
+    later = (other for other in events if other.line > event.line and other.signature is not event.signature)
+    failures = (
+        other for other in later if other.ends_the_job or (other.form != Form.WARNING and other.tier != Tier.NOISE)
+    )
+    return next((failure.ordinary_before for failure in failures), log.timeline.ordinary_lines) - event.ordinary_before
 
 
 def _is_a_survived_sign(log: ParsedLog, sign: LogEvent, ends: Sequence[LogEvent]) -> bool:
@@ -103,10 +105,10 @@ def _went_on_after(log: ParsedLog, event: LogEvent, events: Sequence[LogEvent], 
 
 def _is_routine(log: ParsedLog, caught: LogEvent, events: Sequence[LogEvent]) -> bool:
     """Whether a step came after the first caught exception of this problem, or much output after the last."""
-    alike = [each for each in events if each.was_caught and each.problem is caught.problem]
+    alike = [event for event in events if event.was_caught and event.problem is caught.problem]
     has_printed_much = log.timeline.ordinary_lines - alike[-1].ordinary_before > MUCH_OUTPUT
     recurs_among_steps = alike[0].line < log.timeline.last_step and alike[0].ordinary_before < alike[-1].ordinary_before
-    return (has_printed_much or recurs_among_steps) and all(each.form != Form.LAST_WORDS for each in events)
+    return (has_printed_much or recurs_among_steps) and all(event.form != Form.LAST_WORDS for event in events)
 
 
 def _was_survived(log: ParsedLog, event: LogEvent, signs: Sequence[LogEvent]) -> bool:
@@ -136,8 +138,8 @@ def _exited_first(log: ParsedLog, rank: RankId) -> bool:
 
 def _as_an_effect(event: LogEvent, errors: Sequence[LogEvent]) -> LogEvent:
     """Weaken what a job raises or dies of once it has been told to stop, or has lost a process."""
-    earlier = [each for each in errors if each.line < event.line]
-    was_stopped = any(each.ends_the_job for each in earlier)
+    earlier = [error for error in errors if error.line < event.line]
+    was_stopped = any(error.ends_the_job for error in earlier)
     is_weak = event.is_catch_all or (event.tier == Tier.SYMPTOM and not event.ends_the_job)
     if (was_stopped and is_weak) or (event.is_catch_all and any(map(_tells_of_a_death, earlier))):
         return event._replace(tier=Tier.ECHO)

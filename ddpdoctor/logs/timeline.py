@@ -40,7 +40,7 @@ def is_a_step(message: Message) -> bool:
 def is_ordinary(message: Message) -> bool:
     """Whether it is the job's own output, and not what libraries print while a process waits or dies."""
     is_a_warning = message.line.level == "W" or WARNS.search(message.text, 0, 300)
-    is_chatter = any(each in message.line.raw[:300] for each in CHATTER)
+    is_chatter = any(chatter in message.line.raw[:300] for chatter in CHATTER)
     return not (is_a_warning or is_chatter) and bool(re.search(r"\w", message.text))
 
 
@@ -87,15 +87,15 @@ class Timeline:
         own = [line for line in passage.lines if line.is_own]
         if not own:
             return passage.events
-        plain = [each for each in passage.messages if each.line.is_own and not each.exception]
+        plain = [message for message in passage.messages if message.line.is_own and not message.exception]
         self.first_time = self.first_time or _time_in([line.raw for line in own[:LINES_SEARCHED_FOR_A_TIME]])
         self.last_time = _time_in([line.raw for line in own[:-LINES_SEARCHED_FOR_A_TIME:-1]]) or self.last_time
 
         quoted = {quote.line for event in passage.events for quote in event.quotes}
-        output = [each for each in plain if each.line.number not in quoted and is_ordinary(each)]
+        output = [message for message in plain if message.line.number not in quoted and is_ordinary(message)]
         self._note_progress(plain)
         self._note_the_end(plain, output)
-        ordinary = [each.line.number for each in output]
+        ordinary = [message.line.number for message in output]
         before = self.ordinary_lines + (max(0, own[0].number - self._last_line - 1) if self._last_line else 0)
         self.ordinary_lines, self._last_line = before + len(ordinary), own[-1].number
         self.last_ordinary_line = ordinary[-1] if ordinary else self.last_ordinary_line
@@ -115,7 +115,7 @@ class Timeline:
         if steps:
             self.buffered_lines = max(MIN_BUFFERED_LINES, BUFFER_BYTES // min(map(len, steps)))
         self._steps += sorted(steps.values())
-        self.has_filled_a_bar |= any("100%" in each.text and re.search(FULL_BAR, each.text) for each in plain)
+        self.has_filled_a_bar |= any("100%" in bar.text and re.search(FULL_BAR, bar.text) for bar in plain)
 
     def _note_the_end(self, plain: list[Message], output: list[Message]) -> None:
         """A model that is saved after training, in the last line of output and never before, is a good end too."""

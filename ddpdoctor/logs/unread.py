@@ -22,8 +22,8 @@ class Unread(NamedTuple):
 def describe(unread: Iterable[Unread]) -> Iterator[str]:
     """Yield a phrase for each reason, with the names of its files."""
     by_reason: dict[str, list[str]] = {}
-    for each in unread:
-        by_reason.setdefault(each.reason, []).append(each.path)
+    for file in unread:
+        by_reason.setdefault(file.reason, []).append(file.path)
     for reason, paths in by_reason.items():
         more = f" and {len(paths) - MAX_NAMED} more" if len(paths) > MAX_NAMED else ""
         yield f"{', '.join(paths[:MAX_NAMED])}{more} ({reason})"

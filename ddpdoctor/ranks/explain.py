@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO, Iterable, Iterator
 
@@ -18,8 +17,6 @@ from ddpdoctor.plugins.catalog import Catalog
 
 if TYPE_CHECKING:
     from ddpdoctor.ranks.files.from_files import HangFiles
-
-MAY_HOLD_A_REPORT = rb'"command": ?"attach"|"id": ?"ranks\.progress"'
 
 
 def explain_files(files: Iterable[tuple[str, BinaryIO]], catalog: Catalog, **settings: Any) -> Report:
@@ -52,7 +49,7 @@ class JobFiles:
                 self._dumps.read(file)
                 self._has_dumps = bool(self._dumps.names)
                 continue
-            if file.kind is Kind.LOG and re.search(MAY_HOLD_A_REPORT, file.head):
+            if file.may_hold_a_report:
                 self._dumps.take_report_from(file)
                 self._has_dumps = bool(self._dumps.names)
             yield file

@@ -12,10 +12,10 @@ import tokenize
 import warnings
 from typing import Any, Iterator, Sequence
 
+from ddpdoctor.logs.inputs import Input
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.scan.notebook import code_of
 from ddpdoctor.scan.source import Project, PythonSource, Source
-from ddpdoctor.util.text import encoding_of
 
 MAX_FILES = 20_000
 MAX_ENTRIES = 2_000_000
@@ -93,17 +93,18 @@ def may_hold(path: str, cues: Sequence[str]) -> bool:
         return os.path.isdir(path)
     if _kind_of(path) == "text" and os.path.getsize(path) > MAX_FILE_BYTES:  # It is data, which holds any word.
         return False
+    if os.path.getsize(path) > MAX_BYTES:
+        return True
     wanted, tail = [cue.encode() for cue in cues], b""
     try:
-        with open(path, "rb") as file:
-            for _ in range(MAX_BYTES // MAX_FILE_BYTES):
-                chunk = file.read(MAX_FILE_BYTES)
-                tail = tail[-1000:] + chunk.replace(b"\0", b"").lower()  # Without them, UTF-16 reads as ASCII.
-                if not chunk or any(cue in tail for cue in wanted):
-                    return bool(chunk)
-    except OSError:
-        pass
-    return True
+        with open(path, "rb") as stream:
+            for chunk in Input(path, stream).chunks:
+                tail = tail[-1000:] + chunk.lower()
+                if any(cue in tail for cue in wanted):
+                    return True
+    except (OSError, UsageError):
+        return True
+    return False
 
 
 def _kind_of(path: str) -> str:
@@ -210,7 +211,7 @@ def _text_of(path: str) -> tuple[str, str]:
     if _kind_of(path) == "python":
         text, encoding = _python_text(data)
     else:
-        encoding = encoding_of(data)
+        encoding = Input(path, io.BytesIO(data)).encoding
         text = data.decode(encoding, "replace")
     if "\0" in text:
         raise ValueError("it is not text")

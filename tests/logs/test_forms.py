@@ -275,6 +275,11 @@ def test_a_json_document_over_the_limit_is_refused(monkeypatch):
         explain(JSON_FORMS["loki"](steps(99)))
 
 
+def test_any_html_entity_is_read_and_a_url_stays():
+    log = traceback("ValueError: caf&eacute; at /a?b=1&region=eu", library=None)
+    assert explain(log).findings[0].evidence[-1].endswith("ValueError: café at /a?b=1&region=eu")
+
+
 def test_sruns_labels_are_no_line_numbers():
     assert explain(f"0: [rank0]: hi\n1: [rank1]: hi\n2: {OUT_OF_MEMORY}\n").findings[0].ranks == (2,)
 

@@ -83,6 +83,15 @@ def test_an_error_in_a_field_whose_values_mostly_repeat():
     assert codes("".join(rows) + row(status=OUT_OF_MEMORY, detail="read shard 20")) == ["cuda-oom"]
 
 
+def test_each_ranks_copy_of_an_error_under_an_unknown_key_counts():
+    rows = [row(rank=0, status="all is well"), row(rank=1, status=OUT_OF_MEMORY), row(rank=2, status=OUT_OF_MEMORY)]
+    assert explain("".join(rows)).findings[0].ranks == (1, 2)
+
+
+def test_a_message_of_one_word():
+    assert codes(row(message="Killed")) == ["host-oom-kill"]
+
+
 def test_a_traceback_after_a_setting_that_is_longer_than_the_start_that_is_sniffed():
     settings = json.dumps({"files": [{"name": f"shard {number}"} for number in range(9000)]}, indent=1)
     assert codes(f"{settings}\n{row(event='it starts')}{FAILURE}") == ["cuda-oom"]

@@ -124,6 +124,11 @@ def test_runs_of_a_launcher_that_prints_no_banner(rank):
     assert findings == [("user-code-error", "error"), ("nccl-not-built", "info")]
 
 
+def test_a_run_without_a_launcher_after_a_run_with_one():
+    expected = [("cuda-oom", "error"), ("nccl-not-built", "info")]
+    assert outcome(traceback(NO_NCCL) + launcher() + traceback(OUT_OF_MEMORY)) == (expected, True)
+
+
 @pytest.mark.parametrize(
     "rest",
     [

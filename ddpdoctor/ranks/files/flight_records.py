@@ -76,8 +76,8 @@ def _has_finished(entry: Mapping[str, Any]) -> bool:
 def _collective(entry: Mapping[str, Any]) -> Collective:
     name, shape = _name(entry), ""
     if HAS_ONE_SHAPE.match(name):
-        dtypes = [str(each).lower() for each in entry.get("input_dtypes", ())]
-        sizes = [_elements(each) for each in entry["input_sizes"]]
+        dtypes = [str(dtype).lower() for dtype in entry.get("input_dtypes", ())]
+        sizes = [_elements(dimensions) for dimensions in entry["input_sizes"]]
         shape = f"{sum(sizes)} × {'/'.join(dict.fromkeys(dtypes)) or 'element'}"
     users = users_frames(_stack(entry))
     return Collective(_number(entry), name, shape, users[-1].location if users else None)
@@ -105,4 +105,4 @@ def _group_of(entry: Mapping[str, Any]) -> str:
 
 def _stack(entry: Mapping[str, Any]) -> Stack:
     frames = reversed(entry.get("frames", ()))
-    return tuple(Frame(str(each["filename"]), int(each["line"]), str(each["name"])) for each in frames)
+    return tuple(Frame(str(frame["filename"]), int(frame["line"]), str(frame["name"])) for frame in frames)

@@ -58,7 +58,7 @@ class HangFiles:
         self.names.append(name)
         text = "" if file.kind is Kind.PICKLE else data.decode("utf-8-sig", "replace")
         try:
-            document = json.loads(text, strict=False) if text else load_plain(data)
+            document = (file.document or json.loads(text)) if text else load_plain(data)
             if isinstance(document, list) and text:
                 self._read_py_spy(name, document)
             elif "schema_version" in document and text:
@@ -113,20 +113,20 @@ class HangFiles:
                 self._stacks.append((who, dump.stack, dump.is_running))
 
     def _from_flights(self) -> RankStates:
-        newest = max(each.time or 0.0 for each in self._flights)
+        newest = max(dump.time or 0.0 for dump in self._flights)
         current = []
-        for each in self._flights:
-            age = newest - (each.time or newest)
+        for dump in self._flights:
+            age = newest - (dump.time or newest)
             if age > MAX_SECONDS_BETWEEN_DUMPS:
-                self.passed_over.append(f"{each.name}, which is {duration(age)} older than the newest dump")
+                self.passed_over.append(f"{dump.name}, which is {duration(age)} older than the newest dump")
             else:
-                current.append(each)
+                current.append(dump)
         try:
-            lists = {group: text for each in current for group, text in each.members.items()}
+            lists = {group: text for dump in current for group, text in dump.members.items()}
             members = {group: flight_records.parse_members(text) for group, text in lists.items()}
         except MALFORMED as error:
             raise UsageError("a flight recorder's dump has a damaged list of ranks") from error
-        ranks = [each.rank for each in current]
+        ranks = [dump.rank for dump in current]
         size = max(len(members.get("0", ())), *((rank.who.rank or 0) + 1 for rank in ranks))
         return RankStates(by_state(ranks), size, members=members)
 

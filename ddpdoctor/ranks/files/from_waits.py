@@ -40,7 +40,7 @@ def timeouts_in(logs: Sequence[ParsedLog], stated_size: int, with_counts: bool) 
     raised = [
         SeenRank(who_is(log, rank), states[stack]) for log in logs for rank, stack in log.hang_traces.waits.items()
     ]
-    counted = [SeenRank(who, _watchdog_state(each, with_counts)) for who, each in _watchdog_records(logs, size)]
+    counted = [SeenRank(who, _watchdog_state(record, with_counts)) for who, record in _watchdog_records(logs, size)]
     silent = [SeenRank(RankProcess(rank), RankState(is_silent=True)) for rank in _silent(logs, raised + counted, size)]
     return [RankStates(by_state(part), size or None, is_overdue=True) for part in (counted, raised, silent) if part]
 
@@ -66,17 +66,19 @@ def _watchdog_records(logs: Sequence[ParsedLog], size: int) -> Iterator[tuple[Ra
     Up to torch 2.2 its lines name no process group, and give only the rank within the group. A group with more than
     half of the ranks is taken to be the default one.
     """
-    records = [(log, rank, each) for log in logs for rank, each in log.hang_traces.watchdog.items()]
-    unnamed = [(log.numbering.resolve(rank), each) for log, rank, each in records if each.group is None]
-    numbers = {each.group_rank for _, each in unnamed if each.group_rank is not None}
-    differs = any(rank.kind is RankKind.GLOBAL and each.group_rank not in (None, rank.number) for rank, each in unnamed)
+    records = [(log, rank, record) for log in logs for rank, record in log.hang_traces.watchdog.items()]
+    unnamed = [(log.numbering.resolve(rank), record) for log, rank, record in records if record.group is None]
+    numbers = {record.group_rank for _, record in unnamed if record.group_rank is not None}
+    differs = any(
+        rank.kind is RankKind.GLOBAL and record.group_rank not in (None, rank.number) for rank, record in unnamed
+    )
     members = max(2, max(numbers, default=0) + 1)  # At the least. One rank alone waits for no other.
     is_the_default = not differs and members <= size < 2 * members
-    for log, rank, each in records:
-        if is_the_default and each.group is None and each.group_rank is not None:
-            yield RankProcess(each.group_rank), each._replace(group="0")
+    for log, rank, record in records:
+        if is_the_default and record.group is None and record.group_rank is not None:
+            yield RankProcess(record.group_rank), record._replace(group="0")
         elif rank.kind is not RankKind.GROUP or not any(other.kind is RankKind.GLOBAL for other, _ in unnamed[:8]):
-            yield who_is(log, rank), each
+            yield who_is(log, rank), record
 
 
 def _watchdog_state(record: WatchdogRecord, with_counts: bool) -> RankState:
@@ -99,11 +101,11 @@ def _silent(logs: Sequence[ParsedLog], heard: Sequence[SeenRank], size: int) -> 
     Without the launcher's last words a log may be an excerpt, so it then has to cover all ranks, and two have to wait.
     """
     in_sight = {rank for log in logs for rank in _ranks_in_sight(log)}
-    waiting = {each.who.rank for each in heard if each.who.rank is not None}
+    waiting = {seen.who.rank for seen in heard if seen.who.rank is not None}
     if len(logs) == 1 and waiting:
         in_sight.update(range(min(waiting), max(waiting) + 1))
     has_launchers_end = all(log.launcher.first_exit for log in logs if log.witnesses())
-    has_unknown_ranks = any(each.who.rank is None for each in heard)
+    has_unknown_ranks = any(seen.who.rank is None for seen in heard)
     if has_unknown_ranks or not (has_launchers_end or (len(in_sight) == size and len(waiting) > 1)):
         return []
     witnesses = {rank.number for log in logs for rank in log.witnesses() if rank and rank.kind is RankKind.GLOBAL}
