@@ -5,17 +5,32 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.hangs.test_real_hangs import HANGS
 from tests.lab.doctor import ROOT
-from tests.lab.hangs import HANGING, Job, torchrun
+from tests.lab.hangs import HANGING, Job, spawn, torchrun
 
 FOLDER = ROOT / "tests/logs/hangs"
 SECONDS = 20
+# How each is started, its scenario, the rank at fault, and the number of ranks.
+RECORDED = [
+    (spawn, "barrier", 0, 3),
+    (torchrun, "barrier", 1, 3),
+    (torchrun, "debugger", 2, 3),
+    (spawn, "exits", 1, 3),
+    (torchrun, "exits", 2, 3),
+    (torchrun, "file", 0, 3),
+    (torchrun, "input", 1, 3),
+    (torchrun, "lock", 2, 3),
+    (torchrun, "one-batch-less", 0, 3),
+    (torchrun, "one-batch-more", 2, 3),
+    (torchrun, "stopped", 1, 3),
+    (torchrun, "worker", 1, 3),
+    (torchrun, "size", 1, 3),
+    (torchrun, "subgroup-mismatch", 3, 4),
+]
 # For each name: the command, and the rank at fault.
 JOBS = {
-    **{hang.id: (hang.values[3](*hang.values[:2], hang.values[4]), hang.values[1]) for hang in HANGS},
-    "size-torchrun": (torchrun("size", 1), 1),
-    "subgroup-mismatch-torchrun": (torchrun("subgroup-mismatch", 3, ranks=4), 3),
+    f"{scenario}-{start.__name__}": (start(scenario, culprit, ranks), culprit)
+    for start, scenario, culprit, ranks in RECORDED
 }
 
 
