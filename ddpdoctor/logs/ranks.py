@@ -39,6 +39,11 @@ class RankNumbering:
         self._offsets: dict[RankKind, set[int]] = {RankKind.LOCAL: set(), RankKind.TASK: set()}
         self._has_several_tasks = False
 
+    @property
+    def seen(self) -> range:
+        """From the lowest global rank seen to the highest."""
+        return range(self.lowest, self.highest + 1)
+
     def learn(self, global_rank: int, other: RankId) -> None:
         """Note that `other` is a number of the process with this global rank."""
         self.highest, self.lowest = max(self.highest, global_rank), min(self.lowest, global_rank)

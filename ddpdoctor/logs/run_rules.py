@@ -38,11 +38,13 @@ class Earlier(NamedTuple):
     script: str
     node: int | None
     host: str | None
+    ranks: range
 
     @classmethod
     def of(cls, log: ParsedLog) -> Earlier:
         diagnosis, launcher = diagnose([log]), log.launcher
-        return cls(diagnosis.failed, diagnosis.lead, log.timeline.last_time, log.script, launcher.node, launcher.host)
+        place = launcher.node, launcher.host, log.numbering.seen
+        return cls(diagnosis.failed, diagnosis.lead, log.timeline.last_time, log.script, *place)
 
 
 class Sequel:
@@ -66,8 +68,9 @@ def _is_another_nodes_output(sequel: Sequel) -> bool:
     nodes = {sequel.earlier.node, sequel.log.launcher.node} - {None}
     hosts = {sequel.earlier.host, sequel.log.launcher.host} - {None}
     has_no_opening = sequel.start.mark in (Mark.MORE_OUTPUT, Mark.TRACEBACK)
-    lacks_rank_0 = sequel.log.numbering.lowest > 0
-    return sequel.seconds_later < -1 or len(nodes) > 1 or (len(hosts) > 1 and (has_no_opening or lacks_rank_0))
+    one, two = sequel.earlier.ranks, sequel.log.numbering.seen
+    has_other_ranks = bool(one and two) and (one.stop <= two.start or two.stop <= one.start)
+    return sequel.seconds_later < -1 or len(nodes) > 1 or (len(hosts) > 1 and (has_no_opening or has_other_ranks))
 
 
 def _is_a_wrappers_traceback(sequel: Sequel) -> bool:

@@ -43,6 +43,11 @@ def test_a_last_run_that_goes_well_leaves_the_earlier_failure_a_warning(log):
     assert outcome(log) == ([("cuda-oom", "warning")], True)
 
 
+def test_a_job_that_was_run_again_on_another_host():
+    again = OPENING + traceback(NO_NCCL) + launcher(time="10:00:09").replace("gpu-07", "gpu-08")
+    assert outcome(OPENING + FIRST + again)[0][0] == ("nccl-not-built", "error")
+
+
 def test_a_last_run_that_was_cancelled():
     assert outcome(OPENING + FIRST + OPENING + CANCELLED)[0][0] == ("stopped-by-signal", "error")
 

@@ -39,7 +39,7 @@ ANSWERS = {
 }
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.log")))
 def test_a_real_hang(name):
     code, names_the_rank = ANSWERS[name]
     finding = explain((FOLDER / f"{name}.log").read_bytes()).findings[0]
