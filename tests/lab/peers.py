@@ -1,7 +1,9 @@
 """Mock nodes that speak the doctors' protocol on loopback, a proxy that records it, and real doctors to meet them."""
 
 import contextlib
+import os
 import socket
+import sys
 import threading
 import time
 
@@ -35,6 +37,9 @@ def start_node(rank, port, *flags, nnodes=2, env=None, only="host", join_timeout
     """Start a real doctor with few checks and no trial, as one node of a job on loopback."""
     job = [f"--nnodes={nnodes}", f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     quick = ["--passive", f"--only=network.stray-characters,{only}", f"--join-timeout={join_timeout}"]
+    # The Python outside the venv has no torch, whose import is half of a node's CPU time.
+    if "torch" not in only and "network" not in only:
+        quick.append(f"--python={os.path.realpath(sys.executable)}")
     return start([*DOCTOR, *job, *quick, "--json", "--no-redact", *flags], env)
 
 
