@@ -164,6 +164,18 @@ def test_in_a_batch_file(windows, tmp_path, fault):
 
 
 @matrix
+@pytest.mark.parametrize("is_stopped", [False, True], ids=["let go", "stopped"])
+def test_on_windows_torchrun_is_held_until_the_verdict(windows, tmp_path, is_stopped):
+    machine = windows("1.11.0")
+    (tmp_path / "job.py").write_text("import os; print('released' in os.listdir(os.environ['PYTHONDDPDOCTOR_FOLDER']))")
+    torchrun = [machine.executable, "-m", "torch.distributed.run", f"--master_port={free_port()}", "job.py"]
+    flags, env = (["--strict"], {"GLOO_SOCKET_IFNAME": "ib9"}) if is_stopped else ([], {})
+    done = machine.doctor("run", "--passive", "--only=network", *flags, "--", *torchrun, cwd=tmp_path, env=env)
+    assert done.exit_code == int(is_stopped), done.err
+    assert ("True" in done.out.split()) != is_stopped
+
+
+@matrix
 def test_a_healthy_batch_file_gets_no_error(windows, tmp_path):
     doctors, jobs = windows("2.4.1"), windows("1.11.0")
     job = f'"{jobs.executable}" {windows_path(TRAIN)} --spawn gloo tcp://127.0.0.1:{free_port()}'

@@ -31,6 +31,11 @@ def act(who):
             return open("imported-alone", "w").close()
         time.sleep(0.01)
 """
+DOCTOR_IS_KILLED = """
+def act(who):
+    if who == "doctor":
+        os.kill(os.getppid(), 9)
+"""
 LAUNCHER_CHANGES_A_VARIABLE = """
 def act(who):
     if who == "launcher":
@@ -69,6 +74,13 @@ def test_both_import_torch_at_once_and_the_rank_is_torchruns_only_child(wrapper,
 def test_a_job_that_is_stopped_starts_no_rank_and_leaves_no_process(wrapper, tmp_path):
     done = doctor(*QUICK, "--strict", "--", *wrapper, *TORCHRUN, "--standalone", "job.py", env=BAD_INTERFACE)
     assert done.exit_code == 1
+    assert left_running(tmp_path) == []
+    assert not Path("ran").exists()
+
+
+def test_a_torchrun_that_is_held_ends_with_a_doctor_that_is_killed(tmp_path):
+    done = doctor(*QUICK, "--", *TORCHRUN, "--standalone", "job.py", env=acting_during_the_import(DOCTOR_IS_KILLED))
+    assert done.exit_code == -9
     assert left_running(tmp_path) == []
     assert not Path("ran").exists()
 
