@@ -22,7 +22,7 @@ def effects_of(cause: Problem, found: Iterable[Problem]) -> set[Problem]:
     """
     candidates, effects, newest = set(found), set(), {cause}
     while newest:
-        newest = {each for each in candidates if any(explains(link, each) for link in newest)}
+        newest = {problem for problem in candidates if any(explains(link, problem) for link in newest)}
         effects |= newest
         candidates -= newest
     return effects

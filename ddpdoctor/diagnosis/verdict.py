@@ -61,7 +61,8 @@ def check_result(check_id: str, findings: Sequence[Finding], ignore: Collection[
     counted = not_ignored(findings, ignore)
     status = status_of(finding.severity for finding in counted)
     if status == "passed" and status_of(finding.severity for finding in findings) != "passed":
-        return CheckResult(check_id, "skipped", f"ignored: {_codes(each for each in findings if each.code in ignore)}")
+        ignored = (finding for finding in findings if finding.code in ignore)
+        return CheckResult(check_id, "skipped", f"ignored: {_codes(ignored)}")
     return CheckResult(check_id, status, _codes(counted))
 
 

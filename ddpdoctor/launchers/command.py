@@ -134,12 +134,12 @@ def read_words(words: Sequence[str]) -> TypedCommand:
     name = program_name(words[0])
     if _is_python(name):
         options, module, start = pythons_own_arguments(words)
-        launcher = next((each.name for each in LAUNCHERS if module and each.module == module), NO_LAUNCHER)
+        launcher = next((known.name for known in LAUNCHERS if module and known.module == module), NO_LAUNCHER)
         typed = TypedCommand(True, options, script="" if module else "".join(words[start : start + 1]))
     else:
         start = 2 if list(words[1:2]) == ["launch"] else 1
         program = " ".join([name, *words[1:start]])
-        launcher = next((each.name for each in LAUNCHERS if program in each.programs), NO_LAUNCHER)
+        launcher = next((known.name for known in LAUNCHERS if program in known.programs), NO_LAUNCHER)
         typed = TypedCommand()
     if launcher == NO_LAUNCHER:
         return typed

@@ -23,6 +23,7 @@ from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.declare import Probe
 from ddpdoctor.process.own_command import own_command
 from ddpdoctor.run.decision import Decision
+from ddpdoctor.run.fix import has_a_proved_remedy
 from ddpdoctor.run.permanent import shown
 
 
@@ -73,10 +74,8 @@ def failure_part(
 
 def _with_tried_remedies(finding: Finding, foretold: Sequence[Finding]) -> Finding:
     """Give a failure the remedies that its examination proved, but no patch: the job has failed with or without it."""
-    remedies = finding.remedies
-    for earlier in foretold:
-        if earlier.code == finding.code and any(remedy.proof == "passed" for remedy in earlier.remedies):
-            remedies = earlier.remedies
+    proved = {earlier.code: earlier.remedies for earlier in foretold if has_a_proved_remedy(earlier)}
+    remedies = proved.get(finding.code, finding.remedies)
     kept = (remedy for remedy in remedies if not (remedy.change and remedy.change.patches))
     return replace(finding, remedies=tuple(kept))
 

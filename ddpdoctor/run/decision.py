@@ -45,7 +45,7 @@ class Decision:
     faults: Tuple[str, ...] = ()
     """The codes of the errors, and under `--strict` the warnings, that are left once `change` is made."""
     change: Change = field(default_factory=Change)
-    cured: Tuple[Finding, ...] = ()
+    fixed: Tuple[Finding, ...] = ()
     said: Tuple[str, ...] = ()
     """What `change` does, a line for each part."""
     role: Optional[Role] = None
@@ -99,9 +99,9 @@ class Examiner(Frontend):
 
     def _decide(self, report: Report, role: Role | None, case: Case | None) -> Decision:
         rules = self.catalog.env_rules()
-        change, cured = choose_fix(report, self.job, rules, self.moment) if self.flags.fix else Fix(Change(), [])
+        change, fixed = choose_fix(report, self.job, rules, self.moment) if self.flags.fix else Fix(Change(), [])
         severities = ("error", "warning") if self.flags.strict else ("error",)
-        left = [finding for finding in report.findings if finding.severity in severities and finding not in cured]
+        left = [finding for finding in report.findings if finding.severity in severities and finding not in fixed]
         faults = tuple(dict.fromkeys(finding.code for finding in left))
         decision = Decision(self.moment, self.job, report, faults, role=role, packages=case.packages if case else {})
         if left and self._stops_for(report, left):
@@ -110,7 +110,7 @@ class Examiner(Frontend):
         patches = [patch.does for patch in self.catalog.of(Patch) if patch.name in change.patches]
         said += [PATCHES_SPEAK_FOR_THEMSELVES] if patches and not self.flags.dry_run else patches
         before = {name: self.variables[name] for name in change.env if name in self.variables}
-        return replace(decision, change=change, cured=tuple(cured), said=tuple(said), before=before)
+        return replace(decision, change=change, fixed=tuple(fixed), said=tuple(said), before=before)
 
     def _stops_for(self, report: Report, faults: list[Finding]) -> bool:
         if self.moment == "import":  # The script may only be a helper.
@@ -150,7 +150,7 @@ def _say_the_verdict(decision: Decision, flags: RunFlags, show_report: Callable[
 def _say_unproved_patches(decision: Decision) -> None:
     for finding in decision.report.findings:
         patches = [remedy for remedy in finding.remedies if remedy.change and remedy.change.patches]
-        if patches and patches[0].proof != "passed" and patches[0].proof_detail and finding not in decision.cured:
+        if patches and patches[0].proof != "passed" and patches[0].proof_detail and finding not in decision.fixed:
             say(f"ddpdoctor: --fix leaves {finding.code}, since its patch was not proved: {patches[0].proof_detail}.")
 
 

@@ -20,10 +20,10 @@ Moment = Literal["before", "launch", "import", "init"]
 
 
 class Fix(NamedTuple):
-    """What `--fix` changes on this node, and the findings that this cures."""
+    """What `--fix` changes on this node, and the findings that this fixes."""
 
     change: Change
-    cured: list[Finding]
+    fixed: list[Finding]
 
 
 def can_apply(change: Change, job: Job, rules: EnvRules, moment: Moment = "before") -> bool:
@@ -40,7 +40,7 @@ def can_apply(change: Change, job: Job, rules: EnvRules, moment: Moment = "befor
     if moment == "launch" and launcher.serves_store:  # The hook changes the settings of the torchrun inside it.
         launcher = launcher_info(launcher.tried_as)
     takes_the_flags = all(map(launcher.takes, change.launcher_args))
-    return takes_the_flags and all(can_apply(each, job, rules, moment) for each in change.per_node.values())
+    return takes_the_flags and all(can_apply(own, job, rules, moment) for own in change.per_node.values())
 
 
 def choose_fix(report: Report, job: Job, rules: EnvRules, moment: Moment = "before") -> Fix:
@@ -53,7 +53,7 @@ def choose_fix(report: Report, job: Job, rules: EnvRules, moment: Moment = "befo
     only_patches = Fix(patches, [finding for finding in patched if finding.severity == "warning"])
     errors = [finding for finding in report.findings if finding.severity == "error"]
     change = (report.working.change if report.working else None) or Change()
-    if errors and not (change and all(any(each.proof == "passed" for each in error.remedies) for error in errors)):
+    if errors and not (change and all(map(has_a_proved_remedy, errors))):
         return only_patches
     change += patches
     # Across nodes the report comes from node 0, which may not set just anything here.
@@ -62,7 +62,11 @@ def choose_fix(report: Report, job: Job, rules: EnvRules, moment: Moment = "befo
     ):
         return only_patches
     node = report.facts.get("job", {}).get("node_rank", job.node_rank)  # Under c10d, the roll call gave it.
-    return Fix(replace(change, per_node={}) + change.on_node(node or 0), errors + only_patches.cured)
+    return Fix(replace(change, per_node={}) + change.on_node(node or 0), errors + only_patches.fixed)
+
+
+def has_a_proved_remedy(finding: Finding) -> bool:
+    return any(remedy.proof == "passed" for remedy in finding.remedies)
 
 
 def _proved_patches(finding: Finding) -> tuple[str, ...]:
@@ -76,7 +80,7 @@ def describe_fix(change: Change, job: Job, torch: tuple[int, ...] | None) -> Ite
     for name, value in change.env.items():
         yield f"unsets {name}{where}" if value is None else f"sets {name}={shell.quote(value)}{where}"
     if change.init_method:
-        yield f"has the ranks meet at {change.init_method}"
+        yield f"gives init_process_group the init method {change.init_method}"
     for flag, value in change.launcher_args.items():
         launcher = job.launcher_info if job.launcher_info.takes(flag) else launcher_info("torchrun")
         if value is not None:

@@ -27,7 +27,7 @@ from ddpdoctor.run.rank_watch import RankWatcher
 KILLED_EXIT = 124
 """As `timeout` has it."""
 MIN_STILL_SECONDS = 10.0
-"""A job that is cancelled after standing still for less may only have been in a long step."""
+"""A job that is cancelled after less time without progress may only have been in a long step."""
 
 
 class HangHandler:

@@ -74,7 +74,7 @@ def main(start: dict[str, Any]) -> None:
     with contextlib.suppress(KeyboardInterrupt):  # The job has had it too.
         target, catalog = None, None
         if start["torchrun_arguments"] is not None:
-            with contextlib.suppress(Exception):  # The examination will meet it again, and say so.
+            with contextlib.suppress(Exception):  # The examination will fail in the same way, and say so.
                 target, catalog = _import_ahead(start)
         line = sys.stdin.readline()
         if line:
@@ -164,10 +164,10 @@ def _job_of(request: Mapping[str, Any], flags: RunFlags, folder: str) -> Job | N
         return None
     if running.master_port and port_is_taken(running.master_port):
         return None if _is_the_jobs_own(running.master_port, folder) else running
-    return None if request["python_was_examined"] else _meeting_elsewhere(running)
+    return None if request["python_was_examined"] else _with_another_rendezvous(running)
 
 
-def _meeting_elsewhere(job: Job) -> Job:
+def _with_another_rendezvous(job: Job) -> Job:
     """Give the trial a port or a file of its own, since the job's other ranks may already be trying the real one."""
     if job.init.scheme == "file":
         return replace(job, init_method=str(replace(job.init, address=f"{job.init.address}.ddpdoctor")))
@@ -183,6 +183,6 @@ def _is_the_jobs_own(port: int, folder: str) -> bool:
 
     own = {os.getppid(), *(pid for pid, event in HookChannel(folder).new_events() if isinstance(event, TorchImported))}
     try:
-        return any(each.pid in own and each.laddr and each.laddr.port == port for each in psutil.net_connections())
+        return any(sock.pid in own and sock.laddr and sock.laddr.port == port for sock in psutil.net_connections())
     except psutil.AccessDenied:  # macOS lets only root list them.
         return False

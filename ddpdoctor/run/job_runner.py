@@ -177,7 +177,7 @@ class JobRunner:
                 self._output.deliver(killed_for, None)
                 say(closing.cause_line(killed_for, KILLED_EXIT))
             elif ending.was_told_to_stop:
-                self._say_where_the_ranks_stood()
+                self._say_where_the_ranks_were()
             elif speaks_for_node:
                 self._close(ending)
         except Exception as error:  # The job has run, and its exit code is what counts.
@@ -197,7 +197,7 @@ class JobRunner:
         if self._folder:
             held.release(self._folder)
 
-    def _say_where_the_ranks_stood(self) -> None:
+    def _say_where_the_ranks_were(self) -> None:
         report = self._hangs and self._hangs.after_cancelling()
         if report:
             self._output.deliver(report, sys.stderr)

@@ -73,10 +73,10 @@ def steps_for_patches(
 
 
 def _other_remedies(decisions: Sequence[Decision], fired: Sequence[Firing]) -> Iterator[Step]:
-    """The steps of the best remedy that is no patch, for each finding that these patches cured."""
+    """The steps of the best remedy that is no patch, for each finding that these patches fixed."""
     names = {firing.patch for firing in fired}
-    for finding in (finding for decision in decisions for finding in decision.cured):
-        if any(each.change and names.intersection(each.change.patches) for each in finding.remedies):
+    for finding in (finding for decision in decisions for finding in decision.fixed):
+        if any(remedy.change and names.intersection(remedy.change.patches) for remedy in finding.remedies):
             others = [each for each in finding.remedies if each.proof != "failed" and each.steps]
             yield from (step for each in others[:1] for step in (Step(each.summary), *each.steps))
 

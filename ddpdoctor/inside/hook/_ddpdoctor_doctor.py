@@ -152,5 +152,5 @@ def _variables_without_hook() -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTHONDDPDOCTOR")}
     entries = variables.pop("PYTHONPATH", "").split(os.pathsep)
     in_its_place = [""] if hook.ALONE_ON_PATH in os.environ else []
-    kept = [each for entry in entries for each in (in_its_place if entry == hook.HERE else [entry])]
+    kept = [path for entry in entries for path in (in_its_place if entry == hook.HERE else [entry])]
     return {**variables, "PYTHONPATH": os.pathsep.join(kept)} if any(kept) else variables

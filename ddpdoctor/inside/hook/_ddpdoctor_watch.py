@@ -73,7 +73,7 @@ def _on_c10d(c10d: Any) -> None:
 
 
 def _report_to_the_doctor(c10d: Any) -> Any:
-    """Have this process write down where it stands, and return the module that does so."""
+    """Have this process write down its heartbeats, and return the module that does so."""
     rank = hook.load_beside("_ddpdoctor_rank")
     rank.start(c10d, _program(), doctor.read_variable(hook.RUN)["flags"]["hang_timeout"])
     return rank
@@ -139,7 +139,8 @@ def _before_init(call: inspect.BoundArguments) -> None:
         doctor.tell("one-process", asked_by=name, asked=int(asked), location=location)
     backend, init_method = given.get("backend"), given.get("init_method") or "env://"
     url = urlsplit(init_method)
-    rank, world_size = (dict(parse_qsl(url.query)).get(*each) for each in (("rank", rank), ("world_size", world_size)))
+    query = dict(parse_qsl(url.query))
+    rank, world_size = query.get("rank", rank), query.get("world_size", world_size)
     _guarded(lambda: _report_to_the_doctor(sys.modules[hook.C10D]).note_group(rank, world_size))
     if _was_examined(whole_job=True) or given.get("store") is not None:
         return
