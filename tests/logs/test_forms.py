@@ -290,6 +290,12 @@ def test_any_width_of_terminal(width):
     assert codes(cut_at(width)(LOGS["nccl-not-built"])) == ["nccl-not-built"]
 
 
+@pytest.mark.parametrize("width", [60, 80, 100])
+def test_the_watchdogs_lines_name_the_absent_rank_though_a_terminal_wrapped_them(width):
+    log = "".join(WATCHDOG.format(rank, WORK) for rank in (0, 1, 3)) + launcher(-6, 0)
+    assert explain(cut_at(width)(log)).findings[0].ranks == (2,)
+
+
 class Trickle(io.BytesIO):
     def __init__(self, data, most):
         super().__init__(data)
