@@ -8,7 +8,10 @@ import os
 import socket
 import threading
 import time
-from typing import Any, Callable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
 
 LOOKUP_SECONDS = 6.0
 CONNECT_SECONDS = 3.0
