@@ -1,3 +1,3 @@
 """Scan rules, which find faults in a project's source."""
 
-# Only `scan`, `list` and `info` load this package, so a Problem is declared in its subject's folder and not here.
+# Only `scan` loads this package, so a Problem is declared in its subject's folder and not here.

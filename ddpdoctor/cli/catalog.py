@@ -28,7 +28,7 @@ def configure_list(parser: ArgumentParser) -> None:
 def run_list(arguments: Namespace) -> int:
     """Print the checks, the problems and the plug-ins that would not load."""
     stdout = reserve_stdout() if arguments.json else sys.stdout
-    catalog = Catalog.installed(with_scan_rules=True)
+    catalog = Catalog.installed()
     listing = {
         "checks": dict(sorted((check.id, check.description) for check in catalog.of(Check))),
         "problems": dict(sorted((problem.code, problem.title) for problem in catalog.of(Problem))),
@@ -54,7 +54,7 @@ def configure_info(parser: ArgumentParser) -> None:
 
 def run_info(arguments: Namespace) -> int:
     """Print one problem, with its messages and its general advice."""
-    catalog = Catalog.installed(with_scan_rules=True)
+    catalog = Catalog.installed()
     problem = catalog.problem(arguments.code)
     if problem is None:
         raise UsageError(unknown_name("problem", arguments.code, [each.code for each in catalog.of(Problem)]))

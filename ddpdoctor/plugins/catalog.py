@@ -38,7 +38,7 @@ class Catalog:
     def installed(cls, timeout: float | None = None, *, with_scan_rules: bool = False) -> Catalog:
         """Load every plug-in of the entry-point group. Each but the built-in one gets `timeout` seconds.
 
-        The built-in scan rules are slow to import and few commands need them, so they are loaded only on request.
+        The built-in scan rules are slow to import and only `scan` needs them, so they are loaded only on request.
         """
         catalog, entries = cls(), _entry_points()
         skip = "" if with_scan_rules else SCAN_RULES
