@@ -79,11 +79,11 @@ def examine(
 ) -> dict[str, Any]:
     """Look up the names, connect to loopback, and bind and connect to the master port if this machine `serves` it.
 
-    With `serves` None, it serves the port if the master's address is its own.
+    With `serves` None, it serves the port if the master's address is its own. The result has fields of `Network`.
     """
     lookups = look_up(names)
     tell()
-    found: dict[str, Any] = {"lookups": lookups, "loopback": _serve_and_connect(["127.0.0.1"], 0)}
+    found: dict[str, Any] = {**lookups, "loopback": _serve_and_connect(["127.0.0.1"], 0)}
     if serves or (serves is None and lookups["master"].get("own_addresses")):
         found["bind"] = _bind_result(port)
         found["owner"] = _owner(port) if found["bind"] == "in-use" else None
@@ -149,12 +149,12 @@ def classify(error: OSError) -> str:
     return next((name for name, numbers in ERRORS.items() if error.errno in numbers), "unreachable")
 
 
-def _owner(port: int) -> dict[str, Any] | None:
-    """Return the process that holds the port, if it can be seen."""
+def _owner(port: int) -> str | None:
+    """Name the process that holds the port, if it can be seen."""
     with contextlib.suppress(Exception):  # Other users' processes are hidden, and macOS hides all without root.
         import psutil
 
         holders = [tcp for tcp in psutil.net_connections("tcp") if tcp.laddr and tcp.laddr.port == port and tcp.pid]
         pid = min(holders, key=lambda holder: holder.status != psutil.CONN_LISTEN).pid
-        return {"pid": pid, "program": psutil.Process(pid).name()}
+        return f"{psutil.Process(pid).name()} (pid {pid})"
     return None

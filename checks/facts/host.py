@@ -7,6 +7,7 @@ import platform
 import socket
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Mapping
 
 from ddpdoctor import Context, Section, count, probe, size
@@ -63,6 +64,14 @@ def probe_host(context: Context) -> Host:
         cpus=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
         memory=psutil.virtual_memory().total,
     )
+
+
+def kernel_text(file: Path) -> str:
+    """Return the text of a file in /proc or /sys, or "" if it is missing or can't be read."""
+    try:
+        return file.read_text(errors="replace").strip()
+    except OSError:
+        return ""
 
 
 def _system_name() -> str:

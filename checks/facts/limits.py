@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import sys
@@ -17,7 +16,7 @@ from ddpdoctor import (
     size,
 )
 
-from .host import Host
+from .host import Host, kernel_text
 from .rdma import DEVICE_FILES
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -78,10 +77,7 @@ def probe_limits(context: Context) -> Limits:
 
 def _may_lock_any_amount() -> bool:
     """Whether this process has CAP_IPC_LOCK, which lifts `ulimit -l`. That of a user namespace doesn't."""
-    try:
-        status, users = (Path("/proc/self", name).read_text(errors="replace") for name in ("status", "uid_map"))
-    except OSError:
-        return False
+    status, users = (kernel_text(Path("/proc/self", name)) for name in ("status", "uid_map"))
     capabilities = re.search(r"^CapEff:\s*(\w+)", status, re.MULTILINE)
     return bool(capabilities and int(capabilities[1], 16) & CAP_IPC_LOCK) and users.split() == HOSTS_USER_MAP
 
@@ -98,15 +94,14 @@ def _shared_memory() -> tuple[int | None, int | None]:
 
 def _cgroup(controller: str, *file_names: str) -> Iterator[str]:
     """Yield the files' contents, from this process's cgroup up to the root, in version 2's layout and 1's."""
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers and controller not in controllers.split(","):
-                continue
-            for folder in (Path(path), *Path(path).parents):
-                for name in file_names:
-                    with contextlib.suppress(OSError):
-                        yield (CGROUPS / controllers / folder.relative_to("/") / name).read_text().strip()
+    for line in kernel_text(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        for folder in (Path(path), *Path(path).parents):
+            for name in file_names:
+                if text := kernel_text(CGROUPS / controllers / folder.relative_to("/") / name):
+                    yield text
 
 
 def _cpu_quotas() -> Iterator[float]:

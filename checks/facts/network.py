@@ -130,19 +130,13 @@ def probe_network(context: Context) -> Network:
     port = job.master_port or DEFAULT_PORT
     serves = None if job.node_rank is None else job.node_rank == 0 and not job.launcher_serves_store
     found = context.in_child(examine, names, port, serves, port_is_named, timeout=15).result()
-    owner = found.get("owner")
+    found.update({key: from_json(Lookup, found[key]) for key in names})
     return Network(
-        own_name=from_json(Lookup, found["lookups"]["own_name"]),
-        launchers_name=from_json(Lookup, found["lookups"]["launchers_name"]),
-        master=from_json(Lookup, found["lookups"]["master"]),
+        **found,
         port=port,
         port_is_named=port_is_named,
         launcher_uses_its_name=picks_its_own or job.rendezvous == "c10d",
         interfaces=_interfaces(),
-        loopback=found["loopback"],
-        bind=found.get("bind"),
-        dial=found.get("dial"),
-        owner=f"{owner['program']} (pid {owner['pid']})" if owner else None,
     )
 
 

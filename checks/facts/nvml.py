@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections import Counter
@@ -15,6 +14,7 @@ from ddpdoctor import Context, Section, Table, count, probe, size
 from ddpdoctor.model.serialize import from_json
 
 from ._nvml_child import read_gpus
+from .host import kernel_text
 
 NVML_TIMEOUT = 30.0  # Without the persistence daemon, attaching to eight GPUs alone can take half of it.
 MAX_READINGS = 3
@@ -239,6 +239,7 @@ def read_inventory(context: Context) -> Gpus:
     system = told.get("system", {"error": "it hung or crashed"})
     has_mps_daemon = MPS_VARIABLE in os.environ or os.path.exists(MPS_DEFAULT_PIPE)
     gpus = tuple(Gpu.told(at, told.get(f"gpu{at}", {}), has_mps_daemon) for at in range(system.get("count", 0)))
+    module = re.search(r"\b\d{3}\.\d+(?:\.\d+)?", kernel_text(KERNEL_MODULE))
     return Gpus(
         gpus=gpus,
         driver_version=system.get("driver_version"),
@@ -246,7 +247,7 @@ def read_inventory(context: Context) -> Gpus:
         status=system.get("status", 0),
         error=system.get("error"),
         stalls=tuple(stalls),
-        kernel_module=_kernel_module(),
+        kernel_module=module[0] if module else None,
         on_the_bus=0 if gpus else cards_on_the_bus(PCI_DEVICES),
     )
 
@@ -254,19 +255,7 @@ def read_inventory(context: Context) -> Gpus:
 probe_gpus = probe(Gpus)(read_inventory)
 
 
-def _kernel_module() -> str | None:
-    try:
-        version = re.search(r"\b\d{3}\.\d+(?:\.\d+)?", KERNEL_MODULE.read_text(errors="replace"))
-    except OSError:
-        return None
-    return version[0] if version else None
-
-
 def cards_on_the_bus(devices: Path) -> int:
     """Count NVIDIA's display and 3D controllers in a PCI tree such as /sys/bus/pci/devices."""
-    cards = 0
-    for device in devices.glob("*"):
-        with contextlib.suppress(OSError):
-            if (device / "vendor").read_text().strip() == "0x10de":
-                cards += (device / "class").read_text().startswith("0x03")
-    return cards
+    nvidias = [device for device in devices.glob("*") if kernel_text(device / "vendor") == "0x10de"]
+    return sum(kernel_text(device / "class").startswith("0x03") for device in nvidias)

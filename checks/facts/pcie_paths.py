@@ -10,6 +10,7 @@ from typing import Iterable
 
 from ddpdoctor import Context, Section, Unavailable, probe
 
+from .host import kernel_text
 from .nvml import PCI_DEVICES, Gpus
 
 FIRST_EXTENDED_CAPABILITY, ACS_CAPABILITY = 0x100, 0xD
@@ -30,9 +31,8 @@ def read_paths(devices: Path, bus_ids: Iterable[str]) -> PciePaths:
     """Read a PCI tree such as /sys/bus/pci/devices."""
     translated, redirected = [], []
     for bus_id in bus_ids:
-        with contextlib.suppress(OSError):
-            if (devices / bus_id / "iommu_group/type").read_text().startswith("DMA"):
-                translated.append(bus_id)
+        if kernel_text(devices / bus_id / "iommu_group/type").startswith("DMA"):
+            translated.append(bus_id)
         configs = (bridge / "config" for bridge in (devices / bus_id).resolve().parents)
         with contextlib.suppress(OSError):
             if any(_redirects(config.read_bytes()) for config in configs if config.is_file()):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Mapping, Sequence
 
 from ddpdoctor import Context, Section, probe
 
+from .host import kernel_text
 from .nccl_config import NcclSettings, nccl_list_selects
 
 ADAPTERS = Path("/sys/class/infiniband")
@@ -63,17 +63,11 @@ class Rdma(Section, id="rdma"):
 
 def read_rdma(adapters: Path, device_files: Path) -> Rdma:
     """Read the ports from folders such as /sys/class/infiniband and /dev/infiniband."""
-
-    def text(file: Path) -> str:
-        with contextlib.suppress(OSError):  # The rate of a port that is down can't be read.
-            return file.read_text().strip()
-        return ""
-
-    ports = [
-        Port(port.parts[-3], int(port.name), text(port / "state").rpartition(" ")[2], *map(text, details))
-        for port in sorted(adapters.glob("*/ports/[0-9]*"))
-        for details in [(port / "link_layer", port / "rate")]
-    ]
+    ports = []
+    for port in sorted(adapters.glob("*/ports/[0-9]*")):
+        # The rate of a port that is down can't be read.
+        state, link_layer, rate = (kernel_text(port / name) for name in ("state", "link_layer", "rate"))
+        ports.append(Port(port.parts[-3], int(port.name), state.rpartition(" ")[2], link_layer, rate))
     return Rdma(tuple(ports), any(device_files.glob("uverbs*")))
 
 
@@ -95,6 +89,5 @@ def settings_against_rdma(settings: NcclSettings, ports: Sequence[Port]) -> list
 
 def best_ports(ports: Sequence[Port]) -> list[Port]:
     """Return the active ports of one link layer and the top rate. The others tend to be for storage or management."""
-    kinds = [(port.gigabits, port.link_layer == "InfiniBand") for port in ports]
-    best = max((kind for kind, port in zip(kinds, ports) if port.is_active), default=None)
-    return [port for kind, port in zip(kinds, ports) if port.is_active and kind == best]
+    kinds = {port: (port.gigabits, port.link_layer == "InfiniBand") for port in ports if port.is_active}
+    return [port for port, kind in kinds.items() if kind == max(kinds.values())]

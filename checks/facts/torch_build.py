@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Mapping
 
 from ddpdoctor import Context, Interpreter, Section, Unavailable, probe, release
+from ddpdoctor.model.serialize import from_json
 
 from ..inside.build import read_build, read_flags
 
@@ -31,12 +32,6 @@ class TorchBuild(Section, id="torch", title="PyTorch", order=20):
     """The schemes that an init method can have."""
     store_error: str | None = None
     """Why a TCPStore with default settings can't be made."""
-
-    @classmethod
-    def from_flags(cls, flags: Mapping[str, Any]) -> TorchBuild:
-        """Make one from what `read_flags` returned."""
-        known = {field.name: flags[field.name] for field in fields(cls) if field.name in flags}
-        return cls(**{**known, "backends": tuple(flags["backends"]), "handlers": tuple(flags["handlers"])})
 
     @property
     def has_nccl(self) -> bool:
@@ -80,13 +75,13 @@ def probe_build(context: Context) -> TorchBuild:
     outcome = context.read_in_target(read_build, timeout=context.options.timeout or STORE_TIMEOUT)
     if "version" not in outcome.told:
         outcome.result()
-    return TorchBuild.from_flags(outcome.told)
+    return from_json(TorchBuild, outcome.told)
 
 
 def _without_importing(python: Interpreter) -> TorchBuild:
     """Describe the torch that the calling script has imported, or else go by the official wheels."""
     if "torch.distributed" in sys.modules:
-        return TorchBuild.from_flags(read_flags(sys.modules["torch"]))
+        return from_json(TorchBuild, read_flags(sys.modules["torch"]))
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
         raise Unavailable("torch is not installed")

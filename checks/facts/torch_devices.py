@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from ddpdoctor import UNSAVED, Context, EnvVar, Section, Table, probe, size
+from ddpdoctor.model.serialize import from_json
 
 from ..inside.devices import read_devices
 from .nvml import Gpu, Gpus, cuda_version_of, model_of
@@ -110,7 +111,9 @@ def probe_devices(context: Context) -> Devices:
     variable = next((name for name in SELECTORS[vendor] if name in os.environ), SELECTORS[vendor][0])
     inventory = context.facts.get(Gpus) if vendor == "nvidia" else None
     gpus = inventory.gpus if inventory else ()
-    devices = _devices(told, os.environ.get(variable, ""), gpus)
+    selectors = [entry.strip() for entry in os.environ.get(variable, "").split(",") if entry.strip()]
+    records = told.get("devices", ()) if told.get("available") else ()
+    devices = tuple(_device(index, record, selectors, gpus) for index, record in enumerate(records))
     failure = f"Asking for the devices {outcome.ending}: {outcome.error}" if outcome.ending != "returned" else None
     return Devices(
         vendor=vendor,
@@ -127,13 +130,6 @@ def probe_devices(context: Context) -> Devices:
     )
 
 
-def _devices(told: Mapping[str, Any], visible: str, gpus: Sequence[Gpu]) -> tuple[Device, ...]:
-    """The devices that torch told of. `visible` is the value of the variable that selects them."""
-    selectors = [entry.strip() for entry in visible.split(",") if entry.strip()]
-    records = told.get("devices", ()) if told.get("available") else ()
-    return tuple(_device(index, record, selectors, gpus) for index, record in enumerate(records))
-
-
 def _device(index: int, record: Mapping[str, Any], selectors: list[str], gpus: Sequence[Gpu]) -> Device:
     uuid, bus_id = record.get("uuid"), record.get("bus_id")
     same = [
@@ -141,12 +137,5 @@ def _device(index: int, record: Mapping[str, Any], selectors: list[str], gpus: S
         *(gpu for gpu in gpus if bus_id and gpu.bus_id == bus_id),
         *(gpu for gpu in gpus if len(gpus) == 1 and not gpu.bus_id),  # A Jetson's has no bus id, and another UUID.
     ]
-    return Device(
-        index=index,
-        name=record["name"],
-        selector=selectors[index] if index < len(selectors) else str(index),
-        uuid=uuid,
-        bus_id=bus_id,
-        capability=tuple(record.get("capability", ())) or None,
-        gpu=next(iter(same), None),
-    )
+    selector = selectors[index] if index < len(selectors) else str(index)
+    return replace(from_json(Device, {**record, "index": index}), selector=selector, gpu=next(iter(same), None))

@@ -152,7 +152,7 @@ GPU_ARCH_UNSUPPORTED = Problem(
             r"Cuda failure \d* '(?:named symbol not found|invalid device function)'",
             "NCCL WARN Cuda failure 'named symbol not found'",
         ),
-        Signature(r"CUDA error: invalid device function", "CUDA error: invalid device function"),
+        "CUDA error: invalid device function",
         Signature(
             r"(?P<vendor>HIP error: invalid device function|hipErrorNoBinaryForGpu"
             r"|rocBLAS error: Cannot read .{0,300}? for GPU arch)",

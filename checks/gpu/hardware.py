@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from ddpdoctor import Case, Facts, Finding, Problem, Remedy, Signature, Tier, check, count, duration
 
@@ -16,7 +16,7 @@ from .recovery import (
     RECOVER_IMEX_DOMAIN,
     XIDS,
     Action,
-    Meaning,
+    Fault,
     meaning_of,
     recovery_action,
 )
@@ -34,12 +34,12 @@ def _xids_that(*actions: Action) -> str:
     return rf"{XID_OF} (?P<xid>{'|'.join(map(str, numbers))}),"
 
 
-def _xid_in_a_log(details: Mapping[str, Any]) -> tuple[str, Action] | None:
-    """Return a sentence on the Xid that a signature matched, and its action."""
+def _xid_in_a_log(details: Mapping[str, Any]) -> tuple[str, Action]:
+    """Return a sentence on the Xid that a signature matched, if any, and the action that the details call for."""
     recovery = int(details["recovery"]) if "recovery" in details else None
     meaning = meaning_of(int(details["xid"]), recovery=recovery) if "xid" in details else None
     if meaning is None:
-        return None
+        return "", details.get("action", Action.RESET)
     return f"On the GPU at {details['bus']}.0, Xid {details['xid']} means: {meaning.text}.", meaning.action
 
 
@@ -48,7 +48,7 @@ def _fix_gpu_hardware_fault(case: Case) -> Iterator[Remedy]:
 
     Details: `gpus`, nvidia-smi's numbers; `action`, an Action. From a log: `bus`, `xid` and `recovery`, or `lost`.
     """
-    xid, action = _xid_in_a_log(case.details) or ("", case.details.get("action", Action.RESET))
+    xid, action = _xid_in_a_log(case.details)
     if action is Action.POWER_CYCLE or "lost" in case.details:
         advice = "power-cycle the machine. If it happens again, check the card's power cables, riser and cooling."
     elif action is Action.REPLACE:
@@ -70,7 +70,7 @@ def _fix_gpu_program_fault(case: Case) -> Iterator[Remedy]:
 
     Details: from a log, `bus` and `xid`.
     """
-    xid, _ = _xid_in_a_log(case.details) or ("", None)
+    xid, _ = _xid_in_a_log(case.details)
     yield Remedy(
         "run the program that the kernel's log names with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer, to find "
         f"its line. Suspect the card only if programs that run elsewhere fail on it. {xid}".rstrip()
@@ -143,30 +143,23 @@ UNKNOWN_XID = Problem(
 )
 
 
-class Sign(NamedTuple):
-    """One thing that is wrong with a GPU, as the end of a sentence, and what it takes."""
-
-    text: str
-    action: Action
-
-
-def signs_of_damage(gpu: Gpu) -> list[Sign]:
+def signs_of_damage(gpu: Gpu) -> list[Fault]:
     """List what NVML shows to be wrong with a GPU."""
     signs = []
     asked = None if gpu.recovery_action is None else recovery_action(gpu.recovery_action)
     if gpu.lost:
         action = Action.RESET if "requires" in gpu.lost else Action.POWER_CYCLE
-        signs.append(Sign(f"can't be reached ({gpu.lost})", action))
+        signs.append(Fault(f"can't be reached ({gpu.lost})", action))
     if gpu.ecc_errors:
         # Only the driver knows whether it contained them. One that can't say has to be doubted.
         action = Action.RESET if asked is None else Action.RESET_WHEN_CONVENIENT
-        signs.append(Sign(f"has had {count(gpu.ecc_errors, 'uncorrectable ECC error')} since its last reset", action))
+        signs.append(Fault(f"has had {count(gpu.ecc_errors, 'uncorrectable ECC error')} since its last reset", action))
     if gpu.remap_failed:
-        signs.append(Sign("failed to remap a bad memory row", Action.REPLACE))
+        signs.append(Fault("failed to remap a bad memory row", Action.REPLACE))
     if asked and asked.is_about_the_hardware:
-        signs.append(Sign(f"needs {asked.value}, says its driver", asked))
+        signs.append(Fault(f"needs {asked.value}, says its driver", asked))
     if (gpu.remap_pending or gpu.retirement_pending) and not signs:
-        signs.append(Sign("has bad memory that only a reset takes out of use", Action.RESET_WHEN_CONVENIENT))
+        signs.append(Fault("has bad memory that only a reset takes out of use", Action.RESET_WHEN_CONVENIENT))
     return signs
 
 
@@ -204,11 +197,11 @@ def _is_over(xid: Xid, gpu: Gpu) -> bool:
     if xid.was_reset or gpu.lost:
         return xid.was_reset
     counters_were_cleared = xid.number in MEMORY_XIDS and gpu.ecc_errors == 0
-    is_back_on_the_bus = XIDS.get(xid.number) is not None and XIDS[xid.number].action is Action.POWER_CYCLE
+    is_back_on_the_bus = _action_for(xid) is Action.POWER_CYCLE
     return gpu.recovery_action == 0 or counters_were_cleared or is_back_on_the_bus
 
 
-def _meaning(xid: Xid) -> Meaning | None:
+def _meaning(xid: Xid) -> Fault | None:
     return meaning_of(xid.number, xid.is_nonfatal, xid.recovery_action)
 
 

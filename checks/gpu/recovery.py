@@ -36,8 +36,8 @@ class Action(enum.Enum):
         return self.level >= Action.RESET.level
 
 
-class Meaning(NamedTuple):
-    """What an Xid means, and what to do about it."""
+class Fault(NamedTuple):
+    """What an Xid or NVML shows to be wrong with a GPU, as the end of a sentence, and what to do about it."""
 
     text: str
     action: Action
@@ -48,36 +48,36 @@ NVLINK_5_XIDS = range(144, 151)
 MEMORY_XIDS = (48, 94, 95)
 RECOVER_IMEX_DOMAIN = 5
 XIDS = {
-    **dict.fromkeys((11, 25, 32, 69, 80), Meaning("the GPU was sent invalid work", Action.FIX_THE_PROGRAM)),
+    **dict.fromkeys((11, 25, 32, 69, 80), Fault("the GPU was sent invalid work", Action.FIX_THE_PROGRAM)),
     **dict.fromkeys(
         (37, 38, 44, 66, 67, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161),
-        Meaning("an error that doesn't stop the GPU", Action.NONE),
+        Fault("an error that doesn't stop the GPU", Action.NONE),
     ),
-    13: Meaning("a graphics exception", Action.FIX_THE_PROGRAM),
-    31: Meaning("a memory page fault", Action.FIX_THE_PROGRAM),
-    43: Meaning("the GPU stopped a program's work", Action.FIX_THE_PROGRAM),
-    45: Meaning("clean-up after another error, or a kill", Action.NONE),
-    46: Meaning("the GPU stopped processing", Action.RESET),
-    48: Meaning("a double-bit ECC error", Action.RESET),
-    62: Meaning("a microcontroller halted", Action.RESET),
-    63: Meaning("a memory row is to be remapped", Action.NONE),
-    64: Meaning("a memory row could not be remapped", Action.REPLACE),
-    74: Meaning("an NVLink error", Action.RESET),
-    79: Meaning("the GPU fell off the bus", Action.POWER_CYCLE),
-    92: Meaning("many single-bit ECC errors", Action.NONE),
-    94: Meaning("a contained memory error", Action.RESET_WHEN_CONVENIENT),
-    95: Meaning("an uncontained memory error", Action.RESET),
-    109: Meaning("a context switch timed out", Action.RESET),
-    110: Meaning("a security fault", Action.RESET),
-    119: Meaning("the GPU's firmware did not answer", Action.RESET),
-    120: Meaning("an error in the GPU's firmware", Action.RESET),
-    136: Meaning("link training failed", Action.RESET),
-    140: Meaning("an unrecovered ECC error", Action.RESET),
-    143: Meaning("the GPU failed to start", Action.RESET),
-    **dict.fromkeys(NVLINK_5_XIDS, Meaning("a fatal NVLink error", Action.RESET)),
-    155: Meaning("an NVLink error that software caused", Action.RESET),
-    156: Meaning("a part of the GPU was retired", Action.RESET),
-    158: Meaning("a fatal timeout", Action.RESET),
+    13: Fault("a graphics exception", Action.FIX_THE_PROGRAM),
+    31: Fault("a memory page fault", Action.FIX_THE_PROGRAM),
+    43: Fault("the GPU stopped a program's work", Action.FIX_THE_PROGRAM),
+    45: Fault("clean-up after another error, or a kill", Action.NONE),
+    46: Fault("the GPU stopped processing", Action.RESET),
+    48: Fault("a double-bit ECC error", Action.RESET),
+    62: Fault("a microcontroller halted", Action.RESET),
+    63: Fault("a memory row is to be remapped", Action.NONE),
+    64: Fault("a memory row could not be remapped", Action.REPLACE),
+    74: Fault("an NVLink error", Action.RESET),
+    79: Fault("the GPU fell off the bus", Action.POWER_CYCLE),
+    92: Fault("many single-bit ECC errors", Action.NONE),
+    94: Fault("a contained memory error", Action.RESET_WHEN_CONVENIENT),
+    95: Fault("an uncontained memory error", Action.RESET),
+    109: Fault("a context switch timed out", Action.RESET),
+    110: Fault("a security fault", Action.RESET),
+    119: Fault("the GPU's firmware did not answer", Action.RESET),
+    120: Fault("an error in the GPU's firmware", Action.RESET),
+    136: Fault("link training failed", Action.RESET),
+    140: Fault("an unrecovered ECC error", Action.RESET),
+    143: Fault("the GPU failed to start", Action.RESET),
+    **dict.fromkeys(NVLINK_5_XIDS, Fault("a fatal NVLink error", Action.RESET)),
+    155: Fault("an NVLink error that software caused", Action.RESET),
+    156: Fault("a part of the GPU was retired", Action.RESET),
+    158: Fault("a fatal timeout", Action.RESET),
 }
 # By NVML's numbers. With 4 the GPU goes on working, with less of its memory.
 RECOVERY_ACTIONS = {
@@ -96,10 +96,10 @@ def recovery_action(number: int) -> Action:
     return RECOVERY_ACTIONS.get(number, Action.RESET_WHEN_CONVENIENT)
 
 
-def meaning_of(xid: int, is_nonfatal: bool = False, recovery: int | None = None) -> Meaning | None:
+def meaning_of(xid: int, is_nonfatal: bool = False, recovery: int | None = None) -> Fault | None:
     """Return what an Xid means, if that is known. `recovery` is the action that Xid 154 names."""
     if recovery is not None:
-        return Meaning("the driver asks for a recovery", recovery_action(recovery))
+        return Fault("the driver asks for a recovery", recovery_action(recovery))
     if is_nonfatal:
-        return Meaning("an NVLink error that was not fatal", Action.NONE)
+        return Fault("an NVLink error that was not fatal", Action.NONE)
     return XIDS.get(xid)

@@ -55,7 +55,9 @@ def read_selection(value: str, gpus: Sequence[Gpu]) -> Selection:
     mistake = ""
     for entry in value.rstrip(",").split(","):
         number = re.match(r"\s*\+?(\d+)\s*(.*)", entry, re.DOTALL | re.ASCII)
-        named = [int(number[1])] if number else _with_uuid(entry, gpus)
+        named = [int(number[1])] if number else []
+        if entry.startswith("GPU-"):
+            named = [place for place, gpu in enumerate(gpus) if (gpu.uuid or "").startswith(entry.strip())]
         if len(named) != 1 or named[0] >= len(gpus):
             ends = f"{entry!a} names none of the {count(len(gpus), 'GPU')} here, and CUDA ignores it and all after it"
             return Selection(tuple(chosen.values()), "" if entry == "-1" and value.endswith(",-1") else ends)
@@ -65,12 +67,6 @@ def read_selection(value: str, gpus: Sequence[Gpu]) -> Selection:
             mistake = f"CUDA reads {entry!a} as {number[1]}, since only commas separate entries"
         chosen[named[0]] = number[1] if number else entry
     return Selection(tuple(chosen.values()), mistake)
-
-
-def _with_uuid(entry: str, gpus: Sequence[Gpu]) -> list[int]:
-    """Return the places of the GPUs whose UUID starts with this entry."""
-    uuids = [gpu.uuid or "" for gpu in gpus] if entry.startswith("GPU-") else []
-    return [place for place, uuid in enumerate(uuids) if uuid.startswith(entry.strip())]
 
 
 def _selection_is_why(facts: Facts) -> bool:

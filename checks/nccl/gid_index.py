@@ -27,6 +27,7 @@ from ddpdoctor import (
     whole_number,
 )
 
+from ..facts.host import kernel_text
 from ..facts.nccl_config import NcclSettings, Setting, nccl_release
 from ..facts.placement import Placement
 from ..facts.rdma import ADAPTERS, HCA_VARIABLE, Rdma, hca_choice
@@ -112,8 +113,8 @@ def read_gid_table(port: Path) -> tuple[Gid, ...]:
             if address not in (ipaddress.IPv6Address("::"), ipaddress.IPv6Address("fe80::")):
                 scope = "ipv4" if address.ipv4_mapped else "link-local" if address.is_link_local else "ipv6"
                 is_v2 = (port / "gid_attrs/types" / file.name).read_text().startswith("RoCE v2")
-                gids.append(Gid(int(file.name), str(address.ipv4_mapped or address), scope, is_v2))
-                gids[-1] = replace(gids[-1], interface=(port / "gid_attrs/ndevs" / file.name).read_text().strip())
+                interface = kernel_text(port / "gid_attrs/ndevs" / file.name)
+                gids.append(Gid(int(file.name), str(address.ipv4_mapped or address), scope, is_v2, interface))
     return tuple(gids)
 
 

@@ -103,7 +103,7 @@ INVALID_LAUNCHER_ENV = Problem(
     title="The launcher's variables don't fit together",
     why="The process with the wrong value fails or waits, and the others wait for it until they time out.",
     signatures=[
-        Signature(r"port must have value from 0 to 65535", "port must have value from 0 to 65535"),
+        "port must have value from 0 to 65535",
         Signature(
             r"Invalid rank \d+, rank should be in the interval", "Invalid rank 2, rank should be in the interval"
         ),

@@ -10,8 +10,8 @@ from ..facts.network import Network, dial_failure
 from ..remedies.rendezvous import move_master, unused_port
 
 
-def _another_port(case: Case) -> Iterator[Remedy]:
-    yield Remedy("use another port.", change=move_master(case, port=unused_port(case)))
+def _another_port(case: Case) -> Remedy:
+    return Remedy("use another port.", change=move_master(case, port=unused_port(case)))
 
 
 def _fix_port_in_use(case: Case) -> Iterator[Remedy]:
@@ -21,7 +21,7 @@ def _fix_port_in_use(case: Case) -> Iterator[Remedy]:
     """
     if case.details.get("unused"):
         return
-    yield from _another_port(case)
+    yield _another_port(case)
     if not case.live:
         change = move_master(case, port=unused_port(case))
         flag = case.flag("--master-port")
@@ -33,7 +33,7 @@ def _fix_port_in_use(case: Case) -> Iterator[Remedy]:
 
 def _fix_port_not_permitted(case: Case) -> Iterator[Remedy]:
     """Advise another port, and on Windows how to list the reserved ones."""
-    yield from _another_port(case)
+    yield _another_port(case)
     if case.system == "Windows":
         step = Step("To list the ranges:", ("netsh interface ipv4 show excludedportrange protocol=tcp",))
         yield Remedy("stay out of the ports that Hyper-V and WSL reserve.", steps=(step,))
@@ -49,7 +49,7 @@ def _fix_store_connect_timeout(case: Case) -> Iterator[Remedy]:
         return
     port = case.details.get("port")
     if case.live and case.job.nnodes == 1:
-        yield from _another_port(case)
+        yield _another_port(case)
     if not case.live:
         yield Remedy("make sure that node 0 started, and that every node names the same master address and port.")
         if flag := case.flag("--rdzv-conf"):

@@ -89,16 +89,6 @@ def nccl_interface_findings(facts: Facts, in_a_file: bool) -> Iterator[Finding]:
         yield _not_found(facts, variable, value, origin, fault, *hints)
 
 
-def _gloo_interface_findings(facts: Facts) -> Iterator[Finding]:
-    """Yield a finding if GLOO_SOCKET_IFNAME names an interface that is missing. Gloo ignores a single character."""
-    value, network = facts[Variables].values.get(GLOO_VARIABLE, ""), facts[Network]
-    if len(value) > 1 and not gloo_choice(value, network.interfaces):
-        sentences = _why_no_match(value, network)
-        if value[0] in "^=":
-            sentences.append("That is NCCL's syntax; Gloo takes exact names only.")
-        yield _not_found(facts, GLOO_VARIABLE, value, "", *sentences)
-
-
 def _why_no_match(value: str, network: Network) -> list[str]:
     """Say which interfaces there are, as the end of a sentence, and then what may be wrong with this name."""
     usable = ", ".join(nic.name for nic in network.interfaces if nic.up and nic.addresses)
@@ -127,5 +117,10 @@ def _not_found(facts: Facts, variable: str, value: str, origin: str, fault: str,
 @check("network.interfaces")
 def named_interfaces_exist(facts: Facts) -> Iterator[Finding]:
     """GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME each match an interface."""
-    yield from _gloo_interface_findings(facts)
+    value, network = facts[Variables].values.get(GLOO_VARIABLE, ""), facts[Network]
+    if len(value) > 1 and not gloo_choice(value, network.interfaces):  # Gloo ignores a single character.
+        sentences = _why_no_match(value, network)
+        if value[0] in "^=":
+            sentences.append("That is NCCL's syntax; Gloo takes exact names only.")
+        yield _not_found(facts, GLOO_VARIABLE, value, "", *sentences)
     yield from nccl_interface_findings(facts, in_a_file=False)
