@@ -22,7 +22,7 @@ def end_job(pids: Iterable[int]) -> None:
             process.terminate()
             process.resume()  # A stopped process takes no signal but SIGKILL.
     give_up = time.monotonic() + GRACE_SECONDS
-    # psutil's own wait would reap the command, whose exit code `execute` is waiting for.
+    # psutil's own wait would reap the command, whose exit code `Execution` is waiting for.
     while (family := set(filter(read_process, family))) and time.monotonic() < give_up:
         time.sleep(POLL_SECONDS)
     for process in _with_descendants(process.pid for process in family):
