@@ -35,6 +35,8 @@ OTHER_NAMES = {
     "all_gather_into_tensor": ("all_gather_single", "_all_gather_base"),
     "reduce_scatter_tensor": ("reduce_scatter_single", "_reduce_scatter_base"),
 }
+RESULT_ON_RANK_0 = ("reduce", "gather", "send")
+"""What other ranks end up with is not defined."""
 ELEMENTS = 4
 """For each rank."""
 WRONG, ABSENT = "a wrong result", "absent"
@@ -58,122 +60,69 @@ def try_operations(tell: Callable[..., None], device: Any, first: int) -> None:
     tell(case=len(CASES))
 
 
-def _failure_of(torch: Any, device: Any, collective: str, variant: str) -> str | None:
-    dist = torch.distributed
+def _function_for(dist: Any, collective: str, variant: str) -> Any:
+    """What this rank calls, with any reduce operation filled in, or None if there is no such call."""
     names = [name for name in (collective, *OTHER_NAMES.get(collective, ())) if hasattr(dist, name)]
     operation = variant if variant in REDUCE_OPERATIONS else "SUM"
     if not names or not hasattr(dist.ReduceOp, operation) or (collective == "send" and dist.get_world_size() == 1):
+        return None
+    if VARIANTS[collective] is REDUCING:
+        return functools.partial(getattr(dist, names[0]), op=getattr(dist.ReduceOp, operation))
+    return dist.recv if collective == "send" and dist.get_rank() == 0 else getattr(dist, names[0])
+
+
+def _failure_of(torch: Any, device: Any, collective: str, variant: str) -> str | None:
+    dist = torch.distributed
+    function, rank = _function_for(dist, collective, variant), dist.get_rank()
+    if function is None:
         return ABSENT
-    case = _Case(torch, device, getattr(dist, names[0]), variant, operation)
     try:
-        got, expected = getattr(case, collective)()
-        got = got.cpu().reshape(-1).to(torch.float64)
+        arguments, outputs, expected = _calls(torch, device, variant, rank, dist.get_world_size())[collective]
+        if collective != "send" or rank < 2:
+            function(*arguments)
+        got = torch.cat([output.cpu().reshape(-1).to(torch.float64) for output in outputs])
     except Exception as error:
         return str(error).strip().partition("\n")[0] or type(error).__name__
-    return None if torch.allclose(got, expected, rtol=1e-5) else WRONG
+    if rank != 0 and collective in RESULT_ON_RANK_0:
+        return None
+    return None if torch.allclose(got, expected.reshape(-1), rtol=1e-5) else WRONG
 
 
-class _Case:
-    """One case on this rank. Each collective's method returns what it got, and what that should be.
+def _calls(torch: Any, device: Any, variant: str, rank: int, size: int) -> dict[str, tuple[Any, Any, Any]]:
+    """For each collective: this rank's arguments, the tensors that get the result, and the values that they should get.
 
     `inputs[rank]` has one row for each rank that it is meant for. Every rank can work out all ranks' inputs.
     """
+    dtype = getattr(torch, variant if variant in DTYPES else "float32")
+    # Small whole numbers, so that every dtype holds their sums exactly.
+    numbers = [
+        [[(owner + 2 * row + at * at) % 3 + at % 2 for at in range(ELEMENTS)] for row in range(size)]
+        for owner in range(size)
+    ]
+    inputs = torch.tensor(numbers, dtype=torch.float64).to(dtype).to(torch.float64)
+    # As NCCL has it: the sum of bools is their OR.
+    combine = {"MIN": torch.min, "MAX": torch.max, "PRODUCT": torch.mul, "bool": torch.max}.get(variant, torch.add)
+    total = functools.reduce(combine, inputs)
+    reduced = total / size if variant == "AVG" else total
 
-    def __init__(self, torch: Any, device: Any, function: Callable[..., Any], variant: str, operation: str) -> None:
-        self.torch, self.device, self.call, self.variant, self.operation = torch, device, function, variant, operation
-        self.dtype = getattr(torch, variant if variant in DTYPES else "float32")
-        self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        self.op = getattr(torch.distributed.ReduceOp, operation)
-        # Small whole numbers, so that every dtype holds their sums exactly.
-        numbers = [
-            [[(rank + 2 * row + at * at) % 3 + at % 2 for at in range(ELEMENTS)] for row in range(self.size)]
-            for rank in range(self.size)
-        ]
-        self.inputs = torch.tensor(numbers, dtype=torch.float64).to(self.dtype).to(torch.float64)
+    def empty(*shape: int) -> Any:
+        return torch.zeros(shape).to(dtype).to(device)
 
-    def broadcast(self) -> tuple[Any, Any]:
-        tensor = self._own()
-        self.call(tensor, 0)
-        return tensor, self.inputs[0].reshape(-1)
-
-    def all_reduce(self) -> tuple[Any, Any]:
-        tensor = self._own()
-        self.call(tensor, op=self.op)
-        return tensor, self._reduced().reshape(-1)
-
-    def reduce(self) -> tuple[Any, Any]:
-        tensor = self._own()
-        self.call(tensor, 0, op=self.op)
-        return self._on_rank_0(tensor, self._reduced())
-
-    def all_gather(self) -> tuple[Any, Any]:
-        outputs = self._empty_rows()
-        self.call(outputs, self._own_rows()[0])
-        return self._joined(outputs), self.inputs[:, 0].reshape(-1)
-
-    def all_gather_into_tensor(self) -> tuple[Any, Any]:
-        output = self._empty(self.size, ELEMENTS) if self.variant == "stacked" else self._empty(self.size * ELEMENTS)
-        self.call(output, self._own_rows()[0])
-        return output, self.inputs[:, 0].reshape(-1)
-
-    def reduce_scatter(self) -> tuple[Any, Any]:
-        output = self._empty(ELEMENTS)
-        self.call(output, self._own_rows(), op=self.op)
-        return output, self._reduced()[self.rank]
-
-    def reduce_scatter_tensor(self) -> tuple[Any, Any]:
-        output = self._empty(ELEMENTS)
-        self.call(output, self._own(), op=self.op)
-        return output, self._reduced()[self.rank]
-
-    def all_to_all(self) -> tuple[Any, Any]:
-        outputs = self._empty_rows()
-        self.call(outputs, self._own_rows())
-        return self._joined(outputs), self.inputs[:, self.rank].reshape(-1)
-
-    def all_to_all_single(self) -> tuple[Any, Any]:
-        output = self._empty(self.size * ELEMENTS)
-        self.call(output, self._own())
-        return output, self.inputs[:, self.rank].reshape(-1)
-
-    def gather(self) -> tuple[Any, Any]:
-        outputs = self._empty_rows()
-        self.call(self._own_rows()[0], outputs if self.rank == 0 else None, 0)
-        return self._on_rank_0(self._joined(outputs), self.inputs[:, 0])
-
-    def scatter(self) -> tuple[Any, Any]:
-        output = self._empty(ELEMENTS)
-        self.call(output, self._own_rows() if self.rank == 0 else None, 0)
-        return output, self.inputs[0, self.rank]
-
-    def send(self) -> tuple[Any, Any]:
-        tensor = self._own()
-        if self.rank < 2:
-            (self.torch.distributed.recv, self.call)[self.rank](tensor, 1 - self.rank)
-        return self._on_rank_0(tensor, self.inputs[1])
-
-    def _own(self) -> Any:
-        return self.inputs[self.rank].reshape(-1).to(self.dtype).to(self.device).clone()
-
-    def _own_rows(self) -> list[Any]:
-        return [row.clone() for row in self._own().chunk(self.size)]
-
-    def _empty(self, *shape: int) -> Any:
-        return self.torch.zeros(shape).to(self.dtype).to(self.device)
-
-    def _empty_rows(self) -> list[Any]:
-        return [self._empty(ELEMENTS) for _ in range(self.size)]
-
-    def _joined(self, rows: list[Any]) -> Any:
-        return self.torch.cat([row.cpu().to(self.torch.float64) for row in rows])
-
-    def _on_rank_0(self, got: Any, expected: Any) -> tuple[Any, Any]:
-        """What other ranks end up with is not defined."""
-        return got if self.rank == 0 else expected, expected.reshape(-1)
-
-    def _reduced(self) -> Any:
-        """As NCCL has it: the sum of bools is their OR."""
-        torch = self.torch
-        combine = {"MIN": torch.min, "MAX": torch.max, "PRODUCT": torch.mul}.get(self.operation, torch.add)
-        total = functools.reduce(torch.max if self.dtype == torch.bool else combine, self.inputs)
-        return total / self.size if self.operation == "AVG" else total
+    own = inputs[rank].reshape(-1).to(dtype).to(device).clone()
+    own_rows = [row.clone() for row in own.chunk(size)]
+    row, rows = empty(ELEMENTS), [empty(ELEMENTS) for _ in range(size)]
+    whole = empty(size, ELEMENTS) if variant == "stacked" else empty(size * ELEMENTS)
+    return {
+        "broadcast": ((own, 0), [own], inputs[0]),
+        "all_reduce": ((own,), [own], reduced),
+        "reduce": ((own, 0), [own], reduced),
+        "all_gather": ((rows, own_rows[0]), rows, inputs[:, 0]),
+        "all_gather_into_tensor": ((whole, own_rows[0]), [whole], inputs[:, 0]),
+        "reduce_scatter": ((row, own_rows), [row], reduced[rank]),
+        "reduce_scatter_tensor": ((row, own), [row], reduced[rank]),
+        "all_to_all": ((rows, own_rows), rows, inputs[:, rank]),
+        "all_to_all_single": ((whole, own), [whole], inputs[:, rank]),
+        "gather": ((own_rows[0], rows if rank == 0 else None, 0), rows, inputs[:, 0]),
+        "scatter": ((row, own_rows if rank == 0 else None, 0), [row], inputs[0, rank]),
+        "send": ((own, 1 - rank), [own], inputs[1:2]),
+    }

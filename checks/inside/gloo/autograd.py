@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from .calls import is_gloo
+from .calls import dist, is_gloo
 from .filler import Filler
 from .gaps import GATHER_BACKWARD
 from .wrapping import wrap
-
-dist: Any = sys.modules.get("torch.distributed")
 
 
 def serve_autograd(filler: Filler, functional: Any) -> None:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import Any, Callable, Iterator, Sequence
 
-from .calls import is_gloo, leaves
+from .calls import dist, is_gloo, leaves, torch
 from .filler import Filler
 from .gaps import CUDA_FUTURES, FUTURES
 from .transfer import carrier_dtype
 from .work import Work
 from .wrapping import wrap
-
-torch: Any = sys.modules.get("torch")
-dist: Any = sys.modules.get("torch.distributed")
 
 PYTHON_GROUPS_CARRY_DDP = (1, 13)
 

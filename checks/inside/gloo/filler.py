@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import sys
 import time
 import weakref
 from typing import Any, Callable
 
-from .calls import Call, is_gloo
+from .calls import Call, is_gloo, torch
 from .functional import serve_functional_collectives
 from .gaps import BARRIER, COALESCING, POLLING, STRIDED, Gaps
 from .order import Memory, Unfinished
 from .transfer import Transfer
 from .work import Work, work_class
-
-torch: Any = sys.modules.get("torch")
 
 Tell = Callable[..., None]
 SECONDS_TO_AGREE = 10

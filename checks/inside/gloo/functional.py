@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
-from .calls import Call, is_gloo, leaves, make_options
+from .calls import Call, dist, is_gloo, leaves, make_options, torch
 
 if TYPE_CHECKING:
     from .filler import Filler
 
-torch: Any = sys.modules.get("torch")
-dist: Any = sys.modules.get("torch.distributed")
 
 FUNCTIONAL_COLLECTIVES = (
     *("all_reduce", "all_reduce_", "all_reduce_coalesced", "all_reduce_coalesced_", "broadcast", "broadcast_"),

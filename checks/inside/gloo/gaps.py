@@ -7,9 +7,7 @@ import re
 import sys
 from typing import Any, Iterator
 
-from .calls import Call, leaves
-
-torch: Any = sys.modules.get("torch")
+from .calls import Call, leaves, torch
 
 THROUGH_HOST = "DDPDOCTOR_GLOO_THROUGH_HOST"
 """The variable that, set to 1, has the tensors of every call copied through host memory."""

@@ -5,13 +5,10 @@ NCCL runs them one after another on a stream. Gloo runs two at a time, and write
 
 from __future__ import annotations
 
-import sys
 from typing import Any, List, NamedTuple, Sequence, Tuple
 
-from .calls import Call
+from .calls import Call, torch
 from .work import Work
-
-torch: Any = sys.modules.get("torch")
 
 Spans = List[Tuple[int, int]]
 

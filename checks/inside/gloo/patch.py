@@ -6,14 +6,12 @@ import functools
 import sys
 from typing import Any, Callable
 
-dist: Any = sys.modules.get("torch.distributed")
-
 
 def fill_gloo_gaps(c10d: Any, folder: str, tell: Callable[..., None], after_import: Callable[..., None]) -> None:
     """Have Gloo's process groups do what NCCL's do, also for DDP and the functional collectives."""
     # The doctor imports this file at every start, and only a job that is patched needs the others.
     from .autograd import serve_autograd
-    from .calls import METHODS, NEWER_NAMES, bindings
+    from .calls import METHODS, NEWER_NAMES, bindings, dist
     from .ddp import serve_ddp
     from .filler import Filler
     from .transfer import note_premul_factors

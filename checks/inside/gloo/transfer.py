@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from typing import TYPE_CHECKING, Any, Sequence
 
-from .calls import Call, bindings, leaves, make_options
+from .calls import Call, bindings, dist, leaves, make_options, torch
 from .gaps import BOOL_SUM, PREMUL_SUM, SHAPES, has_shapes_for_gloo, holds_integers
 from .work import Work, inference_mode, work_class
 from .wrapping import wrap
 
 if TYPE_CHECKING:
     from .filler import Filler
-
-torch: Any = sys.modules.get("torch")
-dist: Any = sys.modules.get("torch.distributed")
 
 
 class Transfer:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import atexit
 import functools
-import sys
 import threading
 import time
 import weakref
 from typing import Any, Callable, Sequence
 
-from .calls import bindings
-
-torch: Any = sys.modules.get("torch")
+from .calls import bindings, torch
 
 
 def inference_mode(is_on: bool) -> Any:
