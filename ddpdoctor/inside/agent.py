@@ -40,6 +40,7 @@ class Journal:
         self._stacks_after = request["stacks_after"]
         self._stage = ""
         self._stacks = os.open(self.file_prefix + ".stacks", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        faulthandler.enable(file=self._stacks)  # A fatal signal writes the Python stack there too.
 
     def __call__(self, **told: Any) -> None:
         append(self.file_prefix, told)
@@ -55,14 +56,9 @@ class Journal:
             os.dup2(source, target)
         os.close(output)
         os.close(nothing)
-        self.record_crashes()
 
-    def record_crashes(self) -> None:
-        """Have a fatal signal write the Python stack to this process's file of stacks."""
-        faulthandler.enable(file=self._stacks)
-
-    def failure(self, error: BaseException) -> None:
-        """Tell the doctor of the exception that ends this child."""
+    def fail(self, error: BaseException) -> NoReturn:
+        """Tell the doctor of the exception that ends this child, and exit."""
         described = traceback.format_exception_only(type(error), error)
         cause = error.__cause__
         if cause is not None:
@@ -70,6 +66,7 @@ class Journal:
         # A process can crash soon after torch has raised, so the error is told before the traceback is made.
         self(raising="".join(described).strip(), at=time.time())
         self(raised=traceback.format_exc())
+        leave()
 
 
 class Heartbeat:
@@ -137,8 +134,7 @@ def perform(request: dict[str, Any], import_first: bool) -> None:
         journal(stage="call")
         journal(returned=call(journal, **request["call"]))
     except BaseException as error:
-        journal.failure(error)
-        leave()
+        journal.fail(error)
     if "stays" not in request:
         leave()
     faulthandler.cancel_dump_traceback_later()
@@ -179,15 +175,13 @@ def serve_forks() -> None:
 def stand_by(request: dict[str, Any]) -> NoReturn:
     """Describe the interpreter and import torch, then wait for requests."""
     journal = Journal(request)
-    journal.record_crashes()
     try:
         if request["describe"]:
             journal(interpreter=call(journal, **request["describe"]))
         if request["torch"]:
             import_torch(journal)
     except BaseException as error:
-        journal.failure(error)
-        leave()
+        journal.fail(error)
     # A fork would inherit the timer but not its thread, and wait for that thread for ever.
     faulthandler.cancel_dump_traceback_later()
     sys.stdout.flush()

@@ -89,7 +89,6 @@ def _join(tell: Callable[..., None], dist: Any, plan: dict[str, Any], rank: int,
         tell(stage="process-group")
         dist.init_process_group(plan["backend"], store=store, rank=rank, world_size=world_size)
         return
-    init_process_group = dist.init_process_group
     rendezvous = dist.distributed_c10d.rendezvous
 
     def rendezvous_then_tell(*arguments: Any, **options: Any) -> Iterator[Any]:
@@ -98,7 +97,7 @@ def _join(tell: Callable[..., None], dist: Any, plan: dict[str, Any], rank: int,
             yield met
 
     dist.distributed_c10d.rendezvous = rendezvous_then_tell
-    init_process_group(plan["backend"], init_method=plan["init_method"], rank=rank, world_size=world_size)
+    dist.init_process_group(plan["backend"], init_method=plan["init_method"], rank=rank, world_size=world_size)
 
 
 def _all_reduce(

@@ -8,7 +8,7 @@ import os
 import re
 import signal
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 from ddpdoctor.model.outcome import Outcome
 from ddpdoctor.process.workspace import Closed, Workspace
@@ -26,19 +26,22 @@ WINDOWS_CRASHES = {
     0xC0000409: "a fatal error in native code",
 }
 
+Timeouts = Mapping[str, float]
+"""Seconds without progress by stage, and under "" for every other stage."""
+
 
 class ChildProcess:
     """Follows one child through its journal, a file of JSON lines. `told` has the latest value of each key."""
 
-    def __init__(self, workspace: Workspace, file_prefix: str) -> None:
-        self.file_prefix = file_prefix
+    def __init__(self, workspace: Workspace, file_prefix: str = "") -> None:
+        self.file_prefix = file_prefix or workspace.new_prefix()
         self.told: dict[str, Any] = {"stage": "start"}
         self.last_progress = time.monotonic()
         self.exit_code_of: Callable[[], int | None] = lambda: self.told.get("exit_code")
         self.kill: Callable[[], None] = lambda: None
         self.exit_code: int | None = None
         self._workspace = workspace
-        self._bytes_read = {file_prefix: 0}
+        self._bytes_read = {self.file_prefix: 0}
 
     def follow_first(self, file_prefix: str) -> None:
         """Also read the files that its process wrote under another prefix, before it got this request."""
@@ -75,12 +78,16 @@ class ChildProcess:
             return None
         return "raised" if "raising" in self.told else "crashed"
 
-    def wait(self, timeout: Callable[[str], float], until: str = "returned") -> None:
+    def timeout(self, timeouts: Timeouts) -> float:
+        """The seconds for which its current stage may make no progress."""
+        return timeouts.get(self.told["stage"], timeouts[""])
+
+    def wait(self, timeouts: Timeouts, until: str = "returned") -> None:
         """Wait until it tells `until`, ends, or makes no progress for its current stage's timeout."""
         while True:
             self.poll()
             silence = time.monotonic() - self.last_progress
-            if until in self.told or self.ending or silence > timeout(self.told["stage"]):
+            if until in self.told or self.ending or silence > self.timeout(timeouts):
                 return
             time.sleep(POLL_SECONDS)
 
@@ -104,7 +111,13 @@ class ChildProcess:
         )
 
     def _how_it_died(self) -> str:
-        return describe_exit(self.exit_code or 0)
+        """Its exit code in words, as in "killed by signal 9 (SIGKILL)"."""
+        code = self.exit_code or 0
+        if code < 0:
+            return f"killed by signal {-code} ({signal_name(-code)})"
+        if code >= FIRST_WINDOWS_CRASH:
+            return f"ended by {WINDOWS_CRASHES.get(code, 'a Windows exception')} (0x{code:08X})"
+        return f"exited with code {code}"
 
     def _last_stack(self) -> str:
         dumps = self._text(".stacks").split("Timeout (")
@@ -158,15 +171,6 @@ class LaunchedProcess(ChildProcess):
 def signal_name(number: int) -> str:
     """Such as "SIGKILL" for 9."""
     return {int(each): each.name for each in signal.Signals}.get(number, "unknown")
-
-
-def describe_exit(code: int) -> str:
-    """Put an exit code into words, as in "killed by signal 9 (SIGKILL)"."""
-    if code < 0:
-        return f"killed by signal {-code} ({signal_name(-code)})"
-    if code >= FIRST_WINDOWS_CRASH:
-        return f"ended by {WINDOWS_CRASHES.get(code, 'a Windows exception')} (0x{code:08X})"
-    return f"exited with code {code}"
 
 
 def _read(path: str, start: int) -> bytes:

@@ -6,6 +6,7 @@ or ["path", file or folder to remove].
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import signal
@@ -16,27 +17,15 @@ import time
 def kill_tree(pid: int) -> None:
     """Kill a process with all its descendants. It is for POSIX: on Windows a Job Object does this."""
     victims = [pid]
-    try:
+    with contextlib.suppress(Exception):
         import psutil
 
         # torchrun's workers leave its process group, so the group alone is not enough.
         victims += [child.pid for child in psutil.Process(pid).children(recursive=True)]
-    except Exception:
-        pass
     for victim in victims:
         for kill in (os.killpg, os.kill):
-            try:  # noqa: SIM105 - importing contextlib would slow every start.
+            with contextlib.suppress(OSError):
                 kill(victim, signal.SIGKILL)
-            except OSError:
-                pass
-
-
-def kill_alone(pid: int) -> None:
-    """Kill a process, and leave its descendants."""
-    try:  # noqa: SIM105
-        os.kill(pid, signal.SIGKILL)
-    except OSError:
-        pass
 
 
 def remove(path: str) -> None:
@@ -68,8 +57,11 @@ def main() -> None:
         else:
             processes[value] = kind
     for pid, kind in processes.items():
-        kill = kill_tree if kind == "process" else kill_alone
-        kill(pid)
+        if kind == "process":
+            kill_tree(pid)
+        else:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
     for path in paths:
         remove(path)
 

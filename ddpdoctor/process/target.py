@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 from ddpdoctor import inside
 from ddpdoctor.inside.hook._ddpdoctor_hook import FOLDER
@@ -20,7 +20,7 @@ from ddpdoctor.model.outcome import Outcome
 from ddpdoctor.model.serialize import to_json
 from ddpdoctor.model.trial import Call
 from ddpdoctor.process import reaper
-from ddpdoctor.process.child import POLL_SECONDS, ChildProcess
+from ddpdoctor.process.child import POLL_SECONDS, ChildProcess, Timeouts
 from ddpdoctor.process.choose import choose_python
 from ddpdoctor.process.spares import Python, Spares
 from ddpdoctor.process.workspace import Workspace, changed, send_line
@@ -33,8 +33,6 @@ STACKS_BEFORE_DEADLINE = 0.7
 BOOTSTRAP = "import sys;sys.path[:]=filter(None,sys.path);f=sys.argv[1];exec(compile(open(f,'rb').read(),f,'exec'))"
 
 Env = Mapping[str, "str | None"]
-Timeouts = Mapping[str, float]
-"""Seconds without progress by stage, and under "" for every other stage."""
 
 
 def inside_file(name: str) -> str:
@@ -66,8 +64,8 @@ class TargetPython:
         self._spares: Spares | None = None
 
     def _start_standing_by(self, describe: dict[str, Any] | None = None) -> Python:
-        child = ChildProcess(self.workspace, self.workspace.new_prefix())
-        request = self._request(child.file_prefix, {}, self._timeouts(START_TIMEOUT), torch=self.options.import_torch)
+        child = ChildProcess(self.workspace)
+        request = self._request(child.file_prefix, self._timeouts(START_TIMEOUT), torch=self.options.import_torch)
         return Python(self._spawn(child, [self.python], {**request, "describe": describe, "forks": FORKS}), child)
 
     def _watched(self, process: subprocess.Popen[bytes], child: ChildProcess) -> Python:
@@ -76,7 +74,7 @@ class TargetPython:
 
     def describe(self) -> Interpreter:
         """Wait for the interpreter to describe itself, or raise UsageError if it is no usable Python."""
-        self._agent.wait(lambda stage: START_TIMEOUT, until="interpreter")
+        self._agent.wait({"": START_TIMEOUT}, until="interpreter")
         if "interpreter" not in self._agent.told:
             outcome = self._agent.outcome()
             said = outcome.output.strip().splitlines()[-1:] or [outcome.error]
@@ -90,7 +88,7 @@ class TargetPython:
         """Wait for the one import of torch that all probes share."""
         with self._lock:
             if self._imported is None:
-                self._agent.wait(lambda stage: self.options.stage_timeout("import"), until="imported")
+                self._agent.wait({"": self.options.stage_timeout("import")}, until="imported")
                 done = "imported" in self._agent.told
                 self._imported = Outcome("returned", told=dict(self._agent.told)) if done else self._agent.outcome()
                 self._standing_by = done
@@ -103,8 +101,8 @@ class TargetPython:
 
         With `child`, it goes on in that one's journal.
         """
-        child = child or ChildProcess(self.workspace, self.workspace.new_prefix())
-        request = {**self._request(child.file_prefix, env, timeouts, torch=True), "call": to_json(call)}
+        child = child or ChildProcess(self.workspace)
+        request = self._request(child.file_prefix, timeouts, call=to_json(call), env=dict(env))
         self.import_torch()
         with self._lock:
             is_standing_by = not fresh and self._standing_by and self._process.poll() is None
@@ -138,10 +136,9 @@ class TargetPython:
             self._standing_by &= not is_free
         if not is_free:
             return self.call(call, {}, timeout)
-        child, timeouts = ChildProcess(self.workspace, self.workspace.new_prefix()), self._timeouts(timeout)
-        request = {**self._request(child.file_prefix, {}, timeouts, torch=True), "call": to_json(call), "stays": True}
-        self._hand(request, self._process, child)
-        child.wait(timeout_by_stage(timeouts))
+        child, timeouts = ChildProcess(self.workspace), self._timeouts(timeout)
+        self._hand(self._request(child.file_prefix, timeouts, call=to_json(call), stays=True), self._process, child)
+        child.wait(timeouts)
         outcome = child.outcome()
         if outcome.ending == "returned":
             self._standing_by = True
@@ -151,32 +148,33 @@ class TargetPython:
 
     def call_in_doctors_python(self, call: Call, timeout: float) -> Outcome:
         """Call a function with the doctor's own packages at hand, and no torch."""
-        child = ChildProcess(self.workspace, self.workspace.new_prefix())
+        child = ChildProcess(self.workspace)
         timeouts = {"": timeout, "start": START_TIMEOUT}
-        request = {**self._request(child.file_prefix, {}, timeouts, torch=False), "call": to_json(call)}
-        request["path"] = [str(entry) for entry in sys.path if entry not in ("", os.getcwd())]
+        path = [str(entry) for entry in sys.path if entry not in ("", os.getcwd())]
+        request = self._request(child.file_prefix, timeouts, call=to_json(call), torch=False, path=path)
         self._spawn(child, [sys.executable, "-I", "-S"], request)
         return _finish(child, timeouts)
 
     def request_file(self, file_prefix: str, call: Call, timeouts: Timeouts, torch: bool) -> str:
         """Write the request for ranks that a launcher starts. Each adds its local rank to `file_prefix`."""
         with open(file_prefix + ".request", "w", encoding="ascii") as file:
-            json.dump({**self._request(file_prefix, {}, timeouts, torch), "call": to_json(call)}, file)
+            json.dump(self._request(file_prefix, timeouts, call=to_json(call), torch=torch), file)
         return file_prefix + ".request"
 
     def _timeouts(self, timeout: float) -> Timeouts:
         return {"": timeout, "start": START_TIMEOUT, "import": self.options.stage_timeout("import")}
 
-    def _request(self, file_prefix: str, env: Env, timeouts: Timeouts, torch: bool) -> dict[str, Any]:
+    def _request(self, file_prefix: str, timeouts: Timeouts, **fields: Any) -> dict[str, Any]:
         stacks_after = {stage: seconds * STACKS_BEFORE_DEADLINE for stage, seconds in timeouts.items()}
         return {
             "agent": AGENT,
             "file_prefix": file_prefix,
-            "env": dict(env),
+            "env": {},
             "stacks_after": stacks_after,
-            "torch": torch,
+            "torch": True,
             "path": None,
             "folder": self.script_folder or os.getcwd(),
+            **fields,
         }
 
     def _spawn(self, child: ChildProcess, python: list[str], request: dict[str, Any]) -> subprocess.Popen[bytes]:
@@ -195,14 +193,9 @@ class TargetPython:
         child.kill = lambda: self.workspace.kill(process)
 
 
-def timeout_by_stage(timeouts: Timeouts) -> Callable[[str], float]:
-    """The timeouts as a function of the stage."""
-    return lambda stage: timeouts.get(stage, timeouts[""])
-
-
 def _finish(child: ChildProcess, timeouts: Timeouts) -> Outcome:
     try:
-        child.wait(timeout_by_stage(timeouts))
+        child.wait(timeouts)
         return child.outcome()
     finally:
         child.kill()

@@ -113,7 +113,18 @@ class Workspace:
         """
         temporary = dict.fromkeys(("TEMP", "TMP") if sys.platform == "win32" else ("TMPDIR",), self.folder)
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        process = self._start(command, env={**env, **temporary}, **pipes, **OUT_OF_CTRL_C)
+        settings = {"env": {**env, **temporary}, **pipes, **OUT_OF_CTRL_C}
+        with self._lock:
+            if self.closed:
+                raise Closed
+            if sys.platform == "win32":
+                settings["creationflags"] |= CREATE_SUSPENDED
+                process = subprocess.Popen(command, **settings)
+                self._trees[process] = JobObject(process.pid)
+            else:
+                process = subprocess.Popen(command, **settings)
+                self._trees[process] = None
+                self._tell_reaper("process", process.pid)
         threading.Thread(target=_save_output, args=(process.stdout, output), daemon=True).start()
         return process
 
@@ -133,20 +144,6 @@ class Workspace:
             self._commands.pop(process).close()
         else:
             self._tell_reaper("ended", process.pid)
-
-    def _start(self, command: Sequence[str], **settings: Any) -> subprocess.Popen[bytes]:
-        with self._lock:
-            if self.closed:
-                raise Closed
-            if sys.platform == "win32":
-                settings["creationflags"] = settings.get("creationflags", 0) | CREATE_SUSPENDED
-                process = subprocess.Popen(command, **settings)
-                self._trees[process] = JobObject(process.pid)
-            else:
-                process = subprocess.Popen(command, **settings)
-                self._trees[process] = None
-                self._tell_reaper("process", process.pid)
-        return process
 
     def kill(self, process: subprocess.Popen[bytes]) -> None:
         """Kill a child with its descendants, and wait a little for it."""

@@ -13,8 +13,8 @@ from ddpdoctor.model.serialize import to_json
 from ddpdoctor.model.trial import STAGE_ACTIVITY, Call, Plan, Rank
 from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.plugins.patches import Patch, hook_variables
-from ddpdoctor.process.child import ChildProcess, LaunchedProcess
-from ddpdoctor.process.target import AGENT, START_TIMEOUT, Env, TargetPython, Timeouts, inside_file
+from ddpdoctor.process.child import ChildProcess, LaunchedProcess, Timeouts
+from ddpdoctor.process.target import AGENT, START_TIMEOUT, Env, TargetPython, inside_file
 from ddpdoctor.trial.conclude import EndedRanks
 from ddpdoctor.trial.monitor import LAUNCHER, PeerSignals, RankMonitor
 from ddpdoctor.trial.rendezvous import Rendezvous, prepare_rendezvous

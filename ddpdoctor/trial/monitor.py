@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Callable, Mapping, Sequence
 
 from ddpdoctor.model.trial import Rank, stage_order
-from ddpdoctor.process.child import POLL_SECONDS, ChildProcess
-from ddpdoctor.process.target import Timeouts, timeout_by_stage
+from ddpdoctor.process.child import POLL_SECONDS, ChildProcess, Timeouts
 from ddpdoctor.trial.ranks_at_fault import SOLITARY_STAGES, culprit_first
 
 LAUNCHER = -1
@@ -40,7 +39,7 @@ class RankMonitor:
 
     def follow(self, timeouts: Timeouts, on_stage: Callable[[str], None], signals: PeerSignals) -> None:
         """Wait until all have ended, one has failed, or none makes progress in time."""
-        timeout, children = timeout_by_stage(timeouts), self._children.values()
+        children = self._children.values()
         give_up = math.inf
         while True:
             for child in children:
@@ -60,7 +59,7 @@ class RankMonitor:
             else:
                 waited = min(waited, now - signals.others_last_starting())
                 self._longest_wait = max(self._longest_wait, waited)
-            allowed = timeout(slowest.told["stage"])
+            allowed = slowest.timeout(timeouts)
             if waited > allowed and not (waited < 2 * allowed and self._is_starting_nccl(slowest, now - allowed)):
                 self._hung = give_up == math.inf
                 return

@@ -87,7 +87,7 @@ def relay(target: TargetPython, job: Job, function: str, *arguments: object) -> 
     child = target.start(call, {}, timeouts)
 
     def port() -> int | None:
-        child.wait(lambda stage: timeouts.get(stage, timeouts[""]), until="port")
+        child.wait(timeouts, until="port")
         return child.told.get("port")
 
     try:
