@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Iterator
+from typing import Callable, Iterator
 
 from ddpdoctor import (
     LOOPBACK,
@@ -116,17 +116,6 @@ def _other_networks(case: Case, trial: Trial) -> Iterator[Remedy]:
         yield _guess("keep NCCL off InfiniBand, which is slower.", Change(env=RDMA_OFF))
 
 
-def _fix_rank_hung(case: Case) -> Iterator[Remedy]:
-    """Advise the guesses, then a look at the ranks' stacks.
-
-    Details: `trial`, the Trial that failed.
-    """
-    yield from things_worth_trying(case)
-    yield Remedy(
-        "see where each rank was blocked with -v. If this machine is only slow, allow more time with --timeout."
-    )
-
-
 def _fix_trial_failed(case: Case) -> Iterator[Remedy]:
     """Advise the guesses, then how to get the error's origin out of torch and NCCL.
 
@@ -157,20 +146,17 @@ def _fix_native_crash(case: Case) -> Iterator[Remedy]:
         yield Remedy("run again so that a crash prints its stack.", change=Change(env={"PYTHONFAULTHANDLER": "1"}))
 
 
-def _fix_wrong_sum(case: Case) -> Iterator[Remedy]:
-    """Advise the guesses, and warn against training.
-
-    Details: `trial`, the Trial that failed.
-    """
-    yield from things_worth_trying(case)
-    yield Remedy("don't train here until it passes: gradients would be wrong, with no error.")
+def _guesses_and(advice: str) -> Callable[[Case], list[Remedy]]:
+    return lambda case: [*things_worth_trying(case), Remedy(advice)]
 
 
 RANK_HUNG = Problem(
     code="rank-hung",
     title="The trial hung",
     why="A rank stopped making progress, and the others wait for it. A real job would hang at the same point.",
-    remedies=_fix_rank_hung,
+    remedies=_guesses_and(
+        "see where each rank was blocked with -v. If this machine is only slow, allow more time with --timeout."
+    ),
     tier=Tier.SYMPTOM,
 )
 TRIAL_FAILED = Problem(
@@ -184,7 +170,7 @@ WRONG_SUM = Problem(
     code="wrong-sum",
     title="The all-reduce gave a wrong result",
     why="Data was changed or lost on its way between ranks.",
-    remedies=_fix_wrong_sum,
+    remedies=_guesses_and("don't train here until it passes: gradients would be wrong, with no error."),
     tier=Tier.SYMPTOM,
     corrupts_results=True,
 )

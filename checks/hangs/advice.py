@@ -110,8 +110,8 @@ def _fix_rank_stopped(case: Case) -> Iterator[Remedy]:
     fault = _fault(case)
     is_here = _job(case).pid and len({rank.who.node for rank in _job(case).each() if rank.who.pid is not None}) == 1
     pids = " ".join(str(rank.who.pid) for rank in fault.suspects.ranks) if fault and is_here else ""
-    command = f"kill -CONT {pids}" if pids and case.system != "Windows" else None
-    yield Remedy("let it go on, or detach the debugger that holds it.", commands=(command,) if command else ())
+    commands = (f"kill -CONT {pids}",) if pids and case.system != "Windows" else ()
+    yield Remedy("let it go on, or detach the debugger that holds it.", commands=commands)
     yield Remedy("if it stops again, it reads the terminal from the background: start the job with < /dev/null.")
 
 

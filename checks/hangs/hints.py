@@ -1,6 +1,6 @@
 """What source text and names suggest about ranks that were measured to wait.
 
-A hint words a finding, or keeps a rank from being named. None makes an error.
+A hint words a finding, chooses between two sides that disagree, or keeps a rank from being named. None makes an error.
 """
 
 from __future__ import annotations

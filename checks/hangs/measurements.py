@@ -12,9 +12,8 @@ from ddpdoctor.model.ranks import AT_WORK, WAITS_FOR_RANKS, Collective, GroupPro
 
 T = TypeVar("T")
 
-# A rank in a later row may only be waiting, in some way of its own, for one in an earlier row.
 BLOCKED_BY_ITSELF = ("debugger", "input", "file", "batch", "gpu", "code")
-SUSPECTS_IN_ORDER = (BLOCKED_BY_ITSELF, ("sleep", "child", "network", "compiling"), ("lock",))
+MAY_BE_POLLING = ("sleep", "child", "network", "compiling")
 
 
 class Pending(NamedTuple):
@@ -54,7 +53,7 @@ class Measurements(NamedTuple):
     at_work: list[SeenRank]
     still: list[SeenRank]
     blocked: list[SeenRank]
-    """The ranks of `still` in the earliest row of SUSPECTS_IN_ORDER."""
+    """The ranks of `still` that are the least likely to be waiting for another."""
 
     @property
     def awaited(self) -> Pending | None:
@@ -126,8 +125,7 @@ def is_at_a_prompt(rank: SeenRank) -> bool:
 
 
 def is_blocked_by_itself(rank: SeenRank) -> bool:
-    """Whether it is in the first row of SUSPECTS_IN_ORDER."""
-    return _row_of(rank) == 0
+    return rank.state.motion == "spinning" or rank.state.activity in BLOCKED_BY_ITSELF
 
 
 def may_go_on(rank: SeenRank) -> bool:
@@ -136,16 +134,10 @@ def may_go_on(rank: SeenRank) -> bool:
 
 
 def _first_suspects(ranks: Sequence[SeenRank]) -> list[SeenRank]:
-    rows = [_row_of(rank) for rank in ranks]
-    first = min((row for row in rows if row is not None), default=-1)
-    return [rank for rank, row in zip(ranks, rows) if row == first]
-
-
-def _row_of(rank: SeenRank) -> int | None:
-    """The row of SUSPECTS_IN_ORDER that a rank is in, or None if its stack was not read."""
-    if rank.state.motion == "spinning":
-        return 0
-    return next((index for index, row in enumerate(SUSPECTS_IN_ORDER) if rank.state.activity in row), None)
+    """A rank of a later kind may only be waiting, in some way of its own, for a rank of an earlier kind."""
+    polling = [rank for rank in ranks if rank.state.activity in MAY_BE_POLLING]
+    at_a_lock = [rank for rank in ranks if rank.state.activity == "lock"]
+    return list(filter(is_blocked_by_itself, ranks)) or polling or at_a_lock
 
 
 def _pending(job: RankStates, ranks: Sequence[SeenRank]) -> Iterator[Pending]:

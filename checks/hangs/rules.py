@@ -50,7 +50,7 @@ RULES: dict[Callable[[Measurements], bool], Sequence[Rule]] = {
         Rule("silent", COLLECTIVE_TIMEOUT, suspects.silent, certainty.if_the_wait_is_real),
         # Most ranks have finished and are exiting, and a few are still in the training loop.
         Rule("outlasts-the-rest", advice.UNEVEN_BATCHES, suspects.outlasting, certainty.if_the_wait_is_real),
-        # A rank has exited. If most have, they may all have crashed, and none is named.
+        # A rank has exited. If most have and the rest still train, they may all have crashed, and none is named.
         Rule("exited", advice.RANK_EXITED, suspects.left, certainty.if_the_wait_is_real),
     ],
     # No rank is known to wait for another.
