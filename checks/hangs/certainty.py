@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from ddpdoctor.model.ranks import SeenRank
+from ddpdoctor.model.ranks import AT_WORK, SeenRank
 
 from .measurements import (
     Measurements,
@@ -50,12 +50,17 @@ def if_it_is_idle(seen: Measurements, ranks: Ranks) -> bool:
 
 
 def if_nobody_can_answer(seen: Measurements, ranks: Ranks) -> bool:
-    return not any(rank.state.may_return for rank in ranks)
+    return not any(rank.state.may_return or rank.state.motion in AT_WORK for rank in ranks)
 
 
 def if_nothing_is_alive(seen: Measurements, ranks: Ranks) -> bool:
     """The ranks may be waiting for whatever is alive: a thread, a child or a slow transfer."""
     return not seen.job.with_signs_of_life() and not any(map(_may_wait_for_something_else, seen.ranks))
+
+
+def if_some_rank_surely_waits(seen: Measurements, ranks: Ranks) -> bool:
+    """Ranks that keep a CPU busy while they wait for their GPUs may all be in a long step."""
+    return not all(map(seen.may_be_computing, seen.waiting)) and if_nothing_is_alive(seen, ranks)
 
 
 def if_it_is_over(seen: Measurements, ranks: Ranks) -> bool:

@@ -76,7 +76,7 @@ RULES: dict[Callable[[Measurements], bool], Sequence[Rule]] = {
         # The stacks show them in different calls, or on different lines.
         Rule("lines-differ", advice.COLLECTIVE_MISMATCH, suspects.on_another_line, certainty.if_nothing_is_alive),
         # Nothing tells them apart, unless NVML reports a damaged GPU.
-        Rule("damaged-gpu", GPU_HARDWARE_FAULT, suspects.on_a_damaged_gpu, certainty.if_nothing_is_alive),
+        Rule("damaged-gpu", GPU_HARDWARE_FAULT, suspects.on_a_damaged_gpu, certainty.if_some_rank_surely_waits),
         Rule("all-wait", advice.COLLECTIVE_STALLED, suspects.waiting, certainty.if_it_is_no_long_step),
     ],
 }

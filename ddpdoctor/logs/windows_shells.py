@@ -27,6 +27,7 @@ def _steps_for_both(in_powershell: Remedy, in_cmd: Remedy) -> Iterator[Step]:
         if (step.commands, step.code) == (for_cmd.commands, for_cmd.code):
             yield step
             continue
-        text = step.text.replace(", in PowerShell", "").rstrip(":.")
-        yield replace(step, text=f"{text}, in PowerShell:" if text else "In PowerShell:")
+        names_its_shell = step.text != for_cmd.text
+        labelled = f"{step.text.rstrip(':.')}, in PowerShell:" if step.text else "In PowerShell:"
+        yield step if names_its_shell else replace(step, text=labelled)
         yield replace(for_cmd, text="Or in cmd, such as the Anaconda Prompt:")
