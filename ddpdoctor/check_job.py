@@ -65,7 +65,6 @@ def _examine(
         # torch's import is nearly the whole cost, so it starts before the rest of the doctor is loaded.
         target = target or TargetPython(workspace, job.python, options, job.script_folder)
         from ddpdoctor.cluster.local_ranks import LocalLeader
-        from ddpdoctor.diagnosis.verdict import judged_again
         from ddpdoctor.examine.examination import Examination
         from ddpdoctor.plugins.catalog import Catalog
 
@@ -80,8 +79,7 @@ def _examine(
                 examination.start()
                 return _reach_verdict(examination, frontend, leader, joins_nodes, gave_up)
             except KeyboardInterrupt:
-                known = examination.report()
-                frontend.show_interrupted(judged_again(known, known.findings, complete=False))
+                frontend.show_interrupted(examination.report(complete=False))
                 raise
         finally:
             if leader:

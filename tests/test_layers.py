@@ -69,7 +69,7 @@ def test_the_engine_imports_only_downward():
         ("model/job.py", "from ddpdoctor.plugins.catalog import Catalog"),
         ("output/text.py", "import ddpdoctor.plugins.catalog"),
         ("examine/schedule.py", "def later():\n    from ddpdoctor.cluster import merge"),
-        ("trial/runner.py", "if TYPE_CHECKING:\n    from ..examine.context import Resources"),
+        ("trial/runner.py", "if TYPE_CHECKING:\n    from ..examine.schedule import Task"),
         ("logs/explain.py", "from ddpdoctor import scan"),
         ("logs/explain.py", "from ddpdoctor import Problem"),
         ("cluster/transport/wire.py", "from ddpdoctor.examine.examination import Examination"),

@@ -7,7 +7,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from ddpdoctor.cli import values
-from ddpdoctor.cli.reporting import add_output_flags, check_output_flags, destination_of
+from ddpdoctor.cli.reporting import add_output_flags, destination_of
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.model.shell import SHELLS
 
@@ -43,14 +43,13 @@ def run_attach(arguments: Namespace) -> int:
 
     if arguments.node_rank is not None and arguments.node_rank >= arguments.nnodes > 1:
         raise UsageError(f"--node-rank {arguments.node_rank} is not below --nnodes {arguments.nnodes}")
-    check_output_flags(arguments)
     output, catalog = destination_of(arguments), Catalog.installed()
     options = Options(ignore=tuple(arguments.ignore), shell=arguments.shell)
     reject_unknown_names(options, catalog)
-    named = {name: getattr(arguments, name) for name in ("nnodes", "node_rank", "master_addr", "master_port")}
+    job = values.from_flags(Job, arguments)
     with Progress(sys.stderr) as progress:
         report, has_followed = attach(
-            arguments.pid, arguments.watch, arguments.join_timeout, Job(**named), options, catalog, progress
+            arguments.pid, arguments.watch, arguments.join_timeout, job, options, catalog, progress
         )
     if not (has_followed and is_srun_task(os.environ)):  # srun gathers the output of all nodes, and one report will do.
         output.deliver(report, output.stdout)

@@ -8,12 +8,11 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from ddpdoctor.cli import values
-from ddpdoctor.cli.reporting import add_output_flags, check_output_flags, destination_of
+from ddpdoctor.cli.reporting import add_output_flags, destination_of
 from ddpdoctor.model.shell import SHELLS
 
 if TYPE_CHECKING:
     from ddpdoctor.model.job import Job
-    from ddpdoctor.model.options import Options
 
 TORCHRUN_ONLY = ("--standalone", "--rdzv-backend", "--rdzv-endpoint", "--rdzv-conf", "--local-addr")
 
@@ -39,7 +38,7 @@ def configure_check(parser: ArgumentParser) -> None:
 
 
 def add_examination_flags(parser: ArgumentParser) -> None:
-    """Add the flags that `options_from` reads."""
+    """Add the flags that give the Options."""
     add = parser.add_argument_group("the examination").add_argument
     add(
         "--timeout", metavar="S", type=values.seconds, help="for a stage without progress (Gloo 15, GPU 60, import 120)"
@@ -55,23 +54,6 @@ def add_examination_flags(parser: ArgumentParser) -> None:
     add("--shell", choices=tuple(SHELLS), help="to write commands for (default: the one in use)")
 
 
-def options_from(arguments: Namespace) -> Options:
-    """The Options that the examination flags give."""
-    from ddpdoctor.model.options import Options
-
-    return Options(
-        timeout=arguments.timeout,
-        join_timeout=arguments.join_timeout,
-        budget=arguments.budget,
-        passive=arguments.passive,
-        deep=arguments.deep,
-        only=tuple(arguments.only),
-        skip=tuple(arguments.skip),
-        ignore=tuple(arguments.ignore),
-        shell=arguments.shell,
-    )
-
-
 def job_from(arguments: Namespace) -> Job:
     """The job that the flags describe, completed from the environment."""
     from ddpdoctor.launchers.resolve import resolve_job
@@ -80,16 +62,11 @@ def job_from(arguments: Namespace) -> Job:
 
     given = {flag: getattr(arguments, flag[2:].replace("-", "_")) for flag in TORCHRUN_ONLY}
     launcher_args = {flag: value for flag, value in given.items() if value is not None}
-    job = Job(
-        python=arguments.python,
-        backend=arguments.backend,
-        init_method=arguments.init_method,
-        nproc_per_node=arguments.nproc_per_node,
+    job = values.from_flags(
+        Job,
+        arguments,
         nnodes=max(arguments.nnodes),
         others_take_part=min(arguments.nnodes) == max(arguments.nnodes),
-        node_rank=arguments.node_rank,
-        master_addr=arguments.master_addr,
-        master_port=arguments.master_port,
         launcher="torchrun" if launcher_args else NO_LAUNCHER,
         launcher_args=launcher_args,
     )
@@ -100,12 +77,12 @@ def run_check(arguments: Namespace) -> int:
     """Check the job that the flags describe."""
     from ddpdoctor.check_job import check_job
     from ddpdoctor.cli.check_frontend import CheckFrontend
+    from ddpdoctor.model.options import Options
     from ddpdoctor.output.progress import Progress
 
     job = job_from(arguments)
     is_rank_0 = job.place is None or job.place.rank == 0
-    if is_rank_0:
-        check_output_flags(arguments)
+    output = destination_of(arguments, is_rank_0=is_rank_0)
     with Progress(sys.stderr if is_rank_0 or not job.output_is_gathered else None) as progress:
-        report = check_job(job, options_from(arguments), CheckFrontend(job, destination_of(arguments), progress))
+        report = check_job(job, values.from_flags(Options, arguments), CheckFrontend(job, output, progress))
     return report.exit_code(arguments.strict)

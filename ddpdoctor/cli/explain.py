@@ -8,7 +8,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, BinaryIO, Iterator, Sequence
 
-from ddpdoctor.cli.reporting import add_output_flags, check_output_flags, destination_of
+from ddpdoctor.cli.reporting import add_output_flags, destination_of
 from ddpdoctor.model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -34,8 +34,7 @@ def run_explain(arguments: Namespace) -> int:
     paths = list(dict.fromkeys(path for name in arguments.logs or ["-"] for path in _paths(name, unread)))
     if len(paths) > MAX_LOGS:
         raise UsageError(f"there are more than {MAX_LOGS} logs; name those of one job")
-    check_output_flags(arguments, paths)
-    output = destination_of(arguments)
+    output = destination_of(arguments, paths)
     report = explain_files(_opened(paths), Catalog.installed(), doctor=own_command(), unread=unread)
     output.deliver(report, output.stdout)
     return report.exit_code(arguments.strict)

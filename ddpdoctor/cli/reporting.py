@@ -32,18 +32,6 @@ def add_traceback_flag(parser: ArgumentParser) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="show the traceback of an internal error")
 
 
-def check_output_flags(arguments: Namespace, inputs: Sequence[str] = ()) -> None:
-    """Refuse an `-o` that can't be written, or that is one of the files that the command reads."""
-    from ddpdoctor.output.files import format_of, refuse_unwritable
-
-    if arguments.output is not None:
-        named = [getattr(arguments, name) for name in ("report", "path") if name in arguments]
-        _refuse_overwriting(arguments.output, [*inputs, *named, *getattr(arguments, "command", ())])
-        refuse_unwritable(arguments.output)
-        if not (format_of(arguments.output) or arguments.format):
-            raise UsageError(f"{arguments.output!r} names no format: end it in .json, .md or .txt, or add --format")
-
-
 def _refuse_overwriting(output: str, inputs: Sequence[str]) -> None:
     """Compare files and not their names, which covers links and a redirected standard input."""
     if not os.path.isfile(output):
@@ -56,9 +44,18 @@ def _refuse_overwriting(output: str, inputs: Sequence[str]) -> None:
                 raise UsageError(f"the report would overwrite {output}, which is this command's input ({name})")
 
 
-def destination_of(arguments: Namespace) -> Destination:
-    """Where the output flags send the report. Call it before any plug-in loads, since one may print."""
-    from ddpdoctor.output.delivery import DOCUMENT_FORMATS, Destination
+def destination_of(arguments: Namespace, inputs: Sequence[str] = (), is_rank_0: bool = True) -> Destination:
+    """Where the output flags send the report. Call it before any plug-in loads, since one may print.
 
+    Rank 0 refuses an `-o` that can't be written, or that is one of the command's `inputs`.
+    """
+    from ddpdoctor.output.delivery import DOCUMENT_FORMATS, Destination
+    from ddpdoctor.output.files import format_of, refuse_unwritable
+
+    if is_rank_0 and arguments.output is not None:
+        _refuse_overwriting(arguments.output, inputs)
+        refuse_unwritable(arguments.output)
+        if not (format_of(arguments.output) or arguments.format):
+            raise UsageError(f"{arguments.output!r} names no format: end it in .json, .md or .txt, or add --format")
     stdout = reserve_stdout() if arguments.format in DOCUMENT_FORMATS else sys.stdout
     return Destination(stdout, arguments.format, arguments.output, not arguments.no_redact, arguments.verbose)

@@ -8,8 +8,8 @@ from argparse import REMAINDER, ArgumentParser, Namespace
 from dataclasses import replace
 
 from ddpdoctor.cli import values
-from ddpdoctor.cli.check import add_examination_flags, options_from
-from ddpdoctor.cli.reporting import add_output_flags, check_output_flags, destination_of
+from ddpdoctor.cli.check import add_examination_flags
+from ddpdoctor.cli.reporting import add_output_flags, destination_of
 from ddpdoctor.model.errors import UsageError
 
 
@@ -37,6 +37,7 @@ def run_run(arguments: Namespace) -> int:
     from ddpdoctor.examine.examination import reject_unknown_names
     from ddpdoctor.launchers.command import read_command
     from ddpdoctor.launchers.resolve import resolve_job
+    from ddpdoctor.model.options import Options
     from ddpdoctor.plugins.catalog import Catalog
     from ddpdoctor.run.decision import RunFlags
     from ddpdoctor.run.job_runner import JobRunner
@@ -45,8 +46,7 @@ def run_run(arguments: Namespace) -> int:
     command = read_command(words, os.environ)
     if arguments.no_hook and arguments.on_hang == "kill":
         raise UsageError("--on-hang kill can't go with --no-hook, since a hang is seen through the hook")
-    check_output_flags(arguments)
-    output = destination_of(arguments)
+    output = destination_of(arguments, arguments.command)
     os.environ.update(command.variables)
     has_hook = not (arguments.no_hook or command.ignores_pythonpath)
     named = {"backend": arguments.backend, "init_method": arguments.init_method}
@@ -60,7 +60,7 @@ def run_run(arguments: Namespace) -> int:
     except UsageError:
         if examines_first:
             raise
-    catalog, options = Catalog.installed(arguments.timeout), options_from(arguments)
+    catalog, options = Catalog.installed(arguments.timeout), values.from_flags(Options, arguments)
     gc.freeze()
     gc.enable()
     reject_unknown_names(options, catalog)

@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from itertools import groupby
 from typing import Sequence
 
-from ddpdoctor.cli.reporting import add_output_flags, add_traceback_flag, check_output_flags, destination_of
+from ddpdoctor.cli.reporting import add_output_flags, add_traceback_flag, destination_of
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.serialize import from_json, to_json
 from ddpdoctor.output.compare import OTHER_FACTS, Difference, differences
@@ -29,8 +29,7 @@ def configure_show(parser: ArgumentParser) -> None:
 def run_show(arguments: Namespace) -> int:
     """Show a saved report, and return the exit code of its verdict."""
     report, document = read_report(arguments.report)
-    check_output_flags(arguments)
-    output = destination_of(arguments)
+    output = destination_of(arguments, [arguments.report])
     output.deliver(report, output.stdout, document)
     return report.exit_code(arguments.strict)
 

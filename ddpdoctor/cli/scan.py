@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any, Iterator, Sequence
 
 from ddpdoctor.cli import values
-from ddpdoctor.cli.reporting import add_output_flags, check_output_flags, destination_of
+from ddpdoctor.cli.reporting import add_output_flags, destination_of
 from ddpdoctor.cli.streams import reserve_stdout
 from ddpdoctor.model.errors import UsageError
 
@@ -45,12 +45,12 @@ def run_scan(arguments: Namespace) -> int:
     from ddpdoctor.scan.rules import ScanRule
     from ddpdoctor.scan.scanner import scan_project
 
-    check_output_flags(arguments)
     if arguments.diff and arguments.format not in (None, "text"):
         raise UsageError("--diff takes standard output, so give the report a file with -o in place of --format")
+    output = destination_of(arguments, [arguments.path])
     patch_to = reserve_stdout() if arguments.diff else None
     python = None if arguments.python is None else os.path.abspath(choose_python(arguments.python)[0])
-    output, catalog = destination_of(arguments), Catalog.installed(with_scan_rules=True)
+    catalog = Catalog.installed(with_scan_rules=True)
     rules = catalog.of(ScanRule)
     # A rule that names a probe which doesn't exist crashes when it reads that section.
     probes = {"host", *(probe for rule in rules for probe in rule.probes)} & {probe.id for probe in catalog.of(Probe)}

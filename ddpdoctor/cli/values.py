@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from argparse import SUPPRESS, ArgumentTypeError
-from typing import Any, Callable
+from argparse import SUPPRESS, ArgumentTypeError, Namespace
+from typing import Any, Callable, TypeVar
+
+T = TypeVar("T")
 
 MAX_SECONDS = 7 * 24 * 3600
 
@@ -56,6 +58,13 @@ def endpoint(text: str) -> str:
 def names(text: str) -> list[str]:
     """Split a list at its commas."""
     return [name.strip() for name in text.split(",")]
+
+
+def from_flags(kind: type[T], arguments: Namespace, **others: Any) -> T:
+    """Make a dataclass from the flags that are named like its fields. `others` are further fields, and win."""
+    given = {name: value for name, value in vars(arguments).items() if name in kind.__annotations__}
+    frozen = {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    return kind(**{**given, **frozen, **others})
 
 
 def in_both_spellings(group: Any) -> Callable[..., None]:

@@ -11,14 +11,13 @@ from ddpdoctor.cluster.transport.coordinator import Coordinator
 from ddpdoctor.cluster.transport.deadlines import SHORT_ANSWER_SECONDS
 from ddpdoctor.cluster.transport.messages import Dials, Examined, FindPort
 from ddpdoctor.cluster.transport.roll_call import Peer
-from ddpdoctor.examine.context import ConnectedCluster
 from ddpdoctor.examine.examination import Examination
 from ddpdoctor.model.facts import Unavailable
 from ddpdoctor.model.nodes import Dial
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.trial import Plan, Trial
 from ddpdoctor.model.words import numbered
-from ddpdoctor.plugins.context import Node
+from ddpdoctor.plugins.context import ConnectedCluster, Node
 from ddpdoctor.trial.conclude import conclude
 from ddpdoctor.util.sockets import LOOPBACK, loopback_address
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Collection, Iterable, Mapping, Sequence
+from typing import Any, Mapping
 
-from ddpdoctor.diagnosis.root_causes import root_causes
-from ddpdoctor.diagnosis.verdict import any_crashed, build_report, not_ignored
+from ddpdoctor.diagnosis.verdict import any_crashed, any_error, build_report
 from ddpdoctor.model.facts import Section, Table
 from ddpdoctor.model.problem import Finding
 from ddpdoctor.model.report import CheckResult, Report
@@ -26,14 +25,6 @@ class ReportPart:
     untested: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
     facts: Mapping[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of_checks(
-        cls, findings: Sequence[Finding], checks: Iterable[CheckResult], ignore: Collection[str]
-    ) -> ReportPart:
-        """The part for what checks have found: its root causes, but for those that are ignored."""
-        ignored = tuple(finding.code for finding in findings if finding.code in ignore)
-        return cls(tuple(root_causes(not_ignored(findings, ignore))), tuple(checks), ignored=ignored)
 
     @classmethod
     def of_section(cls, section: Section) -> ReportPart:
@@ -61,7 +52,7 @@ class ReportPart:
 
     @property
     def has_an_error(self) -> bool:
-        return any(finding.severity == "error" for finding in self.findings)
+        return any_error(self.findings)
 
     @property
     def failure(self) -> Finding | None:

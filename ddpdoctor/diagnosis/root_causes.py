@@ -38,11 +38,9 @@ def downgrade_if_trial_passed(finding: Finding, trial: Trial | None) -> Finding:
 def root_causes(findings: Iterable[Finding]) -> list[Finding]:
     """The findings that nothing else accounts for, worst first. Each has the evidence of those folded into it."""
     ordered = sorted(findings, key=lambda each: (SEVERITIES.index(each.severity), each.tier, stage_order(each.stage)))
-    kept: dict[int, Finding] = {}
     parents = [_parent_of(index, ordered) for index in range(len(ordered))]
     roots = [_root_of(index, parents) for index in range(len(ordered))]
-    for index in sorted(set(roots)):
-        kept[index] = ordered[index]
+    kept = {root: ordered[root] for root in sorted(set(roots))}
     for index, root in enumerate(roots):
         if index != root:
             effect = ordered[index]

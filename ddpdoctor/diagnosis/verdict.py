@@ -37,10 +37,13 @@ def build_report(
     )
 
 
-def judged_again(report: Report, findings: Iterable[Finding], *, complete: bool) -> Report:
-    """The report with these findings in place of its own, and the verdict that follows from them."""
-    findings = tuple(findings)
-    return replace(report, findings=findings, verdict=_verdict(findings, complete and is_complete(report)))
+def downgraded(report: Report, is_harmless: Callable[[Finding], bool]) -> Report:
+    """The report with its harmless errors as warnings, and the verdict that then follows."""
+    findings = tuple(
+        replace(finding, severity="warning") if finding.severity == "error" and is_harmless(finding) else finding
+        for finding in report.findings
+    )
+    return replace(report, findings=findings, verdict=_verdict(findings, is_complete(report)))
 
 
 def not_ignored(findings: Iterable[Finding], ignore: Collection[str]) -> list[Finding]:
@@ -50,6 +53,10 @@ def not_ignored(findings: Iterable[Finding], ignore: Collection[str]) -> list[Fi
 def is_complete(report: Report) -> bool:
     """Whether nothing is known to be missing from a report. An error in it can hide that from its verdict."""
     return report.verdict != "incomplete" and not any_crashed(report.checks)
+
+
+def any_error(findings: Iterable[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
 
 
 def any_crashed(checks: Iterable[CheckResult]) -> bool:

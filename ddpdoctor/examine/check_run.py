@@ -3,39 +3,49 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 from dataclasses import replace
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 from ddpdoctor.diagnosis.remedies import advise_safely, best_remedies_first
 from ddpdoctor.diagnosis.root_causes import downgrade_if_trial_passed, root_causes
-from ddpdoctor.diagnosis.verdict import build_report, check_result, not_ignored, worst
-from ddpdoctor.examine.context import ProbeContext, Resources
-from ddpdoctor.examine.schedule import Schedule, Task, is_named
+from ddpdoctor.diagnosis.verdict import any_error, build_report, not_ignored, worst
+from ddpdoctor.examine.schedule import INTERRUPTED, Schedule, Task, is_named
 from ddpdoctor.model.facts import Facts, Section
 from ddpdoctor.model.options import Options
 from ddpdoctor.model.problem import Case, Finding
 from ddpdoctor.model.report import CheckResult, Configuration, Report, Status, Subject
 from ddpdoctor.model.serialize import to_json
 from ddpdoctor.model.trial import Trial
+from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.plugins.context import ConnectedCluster, Context
 from ddpdoctor.plugins.declare import Check, Probe, Scope
+from ddpdoctor.process.target import TargetPython
+from ddpdoctor.trial.conclude import recognise
 from ddpdoctor.trial.prover import Prover
-from ddpdoctor.trial.runner import NotTried
-
-INTERRUPTED = "interrupted"
+from ddpdoctor.trial.runner import NotTried, Starter, TrialRunner
 
 
 class CheckRun:
-    """One scope's probes, checks and proof. `report()` gives what is known at any time, also after Ctrl-C."""
+    """One scope's probes, checks and proof."""
 
     def __init__(
-        self, scope: Scope, resources: Resources, options: Options, case: Case, known: Sequence[Section] = ()
+        self,
+        scope: Scope,
+        case: Case,
+        options: Options,
+        catalog: Catalog,
+        target: TargetPython,
+        starter: Starter,
+        known: Sequence[Section] = (),
+        cluster: ConnectedCluster | None = None,
     ) -> None:
         """`known` are sections that this scope has without a probe, and reports as its own."""
+        self.job, self.options, self.catalog, self.target = case.job, options, catalog, target
         self._scope = scope
-        self._runner = resources.runner
-        self._options = options
+        self._runner = TrialRunner(starter, catalog)
         self._case = replace(case, facts=case.facts.replacing(*known), of_one_node=scope == "node")
         self._known = known
         self._prover: Prover | None = None
@@ -43,10 +53,12 @@ class CheckRun:
         self._finished = False
 
         def run_probe(probe: Probe, facts: Facts, task: Task) -> Section:
-            return probe.function(ProbeContext(facts, options, resources, self._schedule, task))
+            predicted, run = functools.partial(self._schedule.failure_predicted, task), self._runner.run
+            context = Context(facts, options, catalog, target, cluster, run, recognise, predicted, task.waiting)
+            return probe.function(context)
 
-        probes = [probe for probe in resources.catalog.of(Probe) if probe.scope == scope]
-        checks = [check for check in resources.catalog.of(Check) if check.scope == scope]
+        probes = [probe for probe in catalog.of(Probe) if probe.scope == scope]
+        checks = [check for check in catalog.of(Check) if check.scope == scope]
         self._schedule: Schedule = Schedule(probes, checks, self._case.facts, options, run_probe)
 
     def run(self) -> None:
@@ -69,9 +81,9 @@ class CheckRun:
 
     def _prove(self) -> None:
         if self.trial is not None and self.trial.is_the_real_thing:
-            self._runner.deadline = time.monotonic() + self._options.budget
-            run, prefer = self._runner.run, self._options.prefer
-            run_for_a_patch = self._runner.run_off_the_clock if self._options.budget else run  # 0 means no trials.
+            self._runner.deadline = time.monotonic() + self.options.budget
+            run, prefer = self._runner.run, self.options.prefer
+            run_for_a_patch = self._runner.run_off_the_clock if self.options.budget else run  # 0 means no trials.
             self._prover = Prover(self.trial, self._advised(), run, self._diagnose, prefer, run_for_a_patch)
             self._prover.prove()
             self._runner.deadline = math.inf
@@ -83,13 +95,11 @@ class CheckRun:
             return False
         return bool(2 * max(rank.longest_wait for rank in working.ranks) > min(trial.plan.stage_timeouts.values()))
 
-    def finish_probes(self, wanted: Callable[[Probe], bool]) -> None:
-        """Wait for the probes that `wanted` picks."""
-        self._schedule.finish_probes(wanted)
-
-    def report(self, checks: Sequence[CheckResult] = (), untested: Sequence[str] = (), **fields: Any) -> Report:
+    def report_with(
+        self, checks: Sequence[CheckResult] = (), untested: Sequence[str] = (), complete: bool = True, **fields: Any
+    ) -> Report:
         """The report so far. `checks` and `untested` are added to this scope's own; `fields` are the Report's."""
-        ignore, sections = self._options.ignore, self.sections()
+        ignore, sections = self.options.ignore, self.sections()
         findings = self._prover.findings if self._prover else self._advised()
         ignored = [finding for finding in self._found() if finding.code in ignore]
         results, gaps = [*checks, *self._checks()], list(self._gaps())
@@ -97,7 +107,7 @@ class CheckRun:
             "check",
             (self._for_the_job(best_remedies_first(finding)) for finding in (*findings, *ignored)),
             results,
-            complete=self._finished and not gaps,
+            complete=complete and self._finished and not gaps,
             ignore=ignore,
             trials=tuple(self._runner.history),
             subjects=tuple(self._subjects(results)),
@@ -137,8 +147,7 @@ class CheckRun:
 
     def _gaps(self) -> Iterator[str]:
         """What stands between a report without errors and `ready`, once --ignore, --only and --skip have acted."""
-        found, ignore = self._found(), self._options.ignore
-        if any(finding.severity == "error" for finding in not_ignored(found, ignore)):
+        if any_error(not_ignored(self._found(), self.options.ignore)):
             return
         tasks = dict(self._schedule.check_tasks)
         if self.trial is not None and _status_of_trial(self.trial) == "failed":
@@ -146,7 +155,7 @@ class CheckRun:
         elif self._finished and self._scope == "node" and all(task.status != "done" for task in tasks.values()):
             yield "anything, since no check ran"
         for needed in sorted({needed for id in tasks for needed in self._schedule.checks[id].needs}):
-            if any(finding.severity == "error" for finding in self._findings_of(tasks.get(needed))):
+            if any_error(self._findings_of(needed)):
                 yield f"what depends on {needed}"
 
     def _checks(self) -> list[CheckResult]:
@@ -179,30 +188,30 @@ class CheckRun:
         if isinstance(section, Trial):
             return _status_of_trial(section)
         has_an_ignored_fault = any(
-            finding.code in self._options.ignore and finding.severity != "info"
+            finding.code in self.options.ignore and finding.severity != "info"
             for check in checks
-            for finding in self._findings_of(self._schedule.check_tasks.get(check.id))
+            for finding in self._findings_of(check.id)
         )
         return "skipped" if has_an_ignored_fault else "passed"
 
-    def _findings_of(self, task: Task | None) -> list[Finding]:
-        found, trial = task.value if task and task.status == "done" else [], self.trial
+    def _findings_of(self, check_id: str) -> list[Finding]:
+        found, trial = self._schedule.findings_of(check_id), self.trial
         # One node's ranks meet among themselves, which says nothing about the job's own master.
-        untried = "store" if trial and trial.nnodes < self._case.job.nnodes else None
+        untried = "store" if trial and trial.nnodes < self.job.nnodes else None
         return [each if each.stage == untried else downgrade_if_trial_passed(each, trial) for each in found]
 
     def _found(self) -> list[Finding]:
         """What all checks found. What the others saw is more exact than what a trial suggests, so it goes first."""
         check_ids = sorted(self._schedule.checks, key=self._judges_the_trial)
-        return [finding for id in check_ids for finding in self._findings_of(self._schedule.check_tasks.get(id))]
+        return [finding for id in check_ids for finding in self._findings_of(id)]
 
     def _advised(self) -> list[Finding]:
         """The root causes that are not ignored, with their remedies."""
-        return [self._advise(each) for each in root_causes(not_ignored(self._found(), self._options.ignore))]
+        return [self._advise(each) for each in root_causes(not_ignored(self._found(), self.options.ignore))]
 
     def _for_the_job(self, finding: Finding) -> Finding:
         """A node's own trial numbers its ranks from 0, so among several nodes those are not the job's ranks."""
-        is_local = self._scope == "node" and self._case.job.nnodes > 1
+        is_local = self._scope == "node" and self.job.nnodes > 1
         return replace(finding, ranks=()) if is_local else finding
 
     def _judges_the_trial(self, check_id: str) -> bool:
@@ -220,14 +229,9 @@ class CheckRun:
         return advise_safely(finding, self.case, self._crashes)
 
     def _check_result(self, check_id: str) -> CheckResult:
-        task = self._schedule.check_tasks.get(check_id)
-        if task is None or task.status == "running":
-            return CheckResult(check_id, "skipped", INTERRUPTED if task else "not selected")
-        if task.status != "done":
-            return CheckResult(check_id, "skipped" if task.status == "skipped" else "crashed", task.detail)
         lapsed = {each.code for each in self._prover.findings if each.severity == "info"} if self._prover else set()
-        standing = [finding for finding in self._findings_of(task) if finding.code not in lapsed]
-        return check_result(check_id, standing, self._options.ignore)
+        standing = [finding for finding in self._findings_of(check_id) if finding.code not in lapsed]
+        return self._schedule.result_of(check_id, standing)
 
 
 def _status_of_trial(trial: Trial) -> Status:

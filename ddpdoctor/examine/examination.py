@@ -7,7 +7,6 @@ from typing import Callable
 
 from ddpdoctor.diagnosis.verdict import any_crashed
 from ddpdoctor.examine.check_run import CheckRun
-from ddpdoctor.examine.context import ConnectedCluster, Resources
 from ddpdoctor.examine.schedule import Task, is_named
 from ddpdoctor.model.errors import UsageError, unknown_name
 from ddpdoctor.model.facts import Facts, Section, Unavailable, UnknownSection
@@ -17,25 +16,26 @@ from ddpdoctor.model.problem import Case, Problem
 from ddpdoctor.model.report import Report
 from ddpdoctor.model.serialize import to_json
 from ddpdoctor.model.shell import Shell
-from ddpdoctor.model.trial import Plan, Trial
+from ddpdoctor.model.trial import Plan
 from ddpdoctor.plugins.catalog import Catalog
+from ddpdoctor.plugins.context import ConnectedCluster
 from ddpdoctor.plugins.declare import Check, Probe, Scope
 from ddpdoctor.process.own_command import own_command
 from ddpdoctor.process.target import TargetPython
 from ddpdoctor.trial.local import LocalStarter
-from ddpdoctor.trial.runner import Starter, TrialRunner
+from ddpdoctor.trial.runner import Starter
 
 OTHER_MACHINES = "other machines"
 
 
-class Examination:
+class Examination(CheckRun):
     """This node's own probes, checks and trial. It also runs the scopes that come after the roll call."""
 
     def __init__(
         self, job: Job, options: Options, catalog: Catalog, target: TargetPython, progress: Callable[[str], None]
     ) -> None:
         reject_unknown_names(options, catalog)
-        self.job, self.options, self.catalog, self.target, self.progress = job, options, catalog, target, progress
+        self.progress = progress
         self._interpreter = python = target.describe()
         case = Case(
             shell=Shell(options.shell) if options.shell else Shell.detect(),
@@ -50,38 +50,29 @@ class Examination:
             doctor=own_command(),
         )
         self.starter = LocalStarter(target, case.release("torch"), catalog, options, progress)
-        self._own = CheckRun("node", Resources(catalog, target, TrialRunner(self.starter, catalog)), options, case)
-
-    @property
-    def case(self) -> Case:
-        """What advice has to fit, with the facts that are known so far."""
-        return self._own.case
-
-    @property
-    def trial(self) -> Trial | None:
-        """The trial of this node's own ranks, once it has run."""
-        return self._own.trial
+        super().__init__("node", case, options, catalog, target, self.starter)
 
     def start(self) -> None:
         """Start in the background, so that a node whose trials hang can still answer the roll call."""
         self.progress("Importing torch")
-        self._task = Task(lambda task: self._own.run(), timeout=math.inf)
+        self._task = Task(lambda task: self.run(), timeout=math.inf)
 
     def wait_until_port_is_free(self) -> None:
         """Wait for the probes that need the master port, which the roll call is about to take."""
-        self._own.finish_probes(lambda probe: probe.before_rendezvous)
+        self._schedule.wait_until_port_is_free()
 
     def finish(self) -> Report:
         """Wait for the end of what `start` began. Every probe, check and trial in it has a deadline."""
         self._task.join()
         return self.report()
 
-    def report(self) -> Report:
-        """What is known by now, also after Ctrl-C."""
-        sections = sorted([*self._own.sections(), self._interpreter], key=lambda section: section.section_order)
+    def report(self, complete: bool = True) -> Report:
+        """What is known by now, also after Ctrl-C. Unless it is `complete`, its verdict can't be `ready`."""
+        sections = sorted([*self.sections(), self._interpreter], key=lambda section: section.section_order)
         rules = self.catalog.env_rules()
         comparable = {label: value for section in sections for label, value in section.comparable().items()}
-        return self._own.report(
+        return self.report_with(
+            complete=complete,
             checks=self.catalog.failures,
             untested=[OTHER_MACHINES] if self.trial else ["an all-reduce", OTHER_MACHINES],
             headline=tuple(filter(None, (section.headline() for section in sections))),
@@ -97,10 +88,11 @@ class Examination:
         self, scope: Scope, *known: Section, cluster: ConnectedCluster | None = None, starter: Starter | None = None
     ) -> Report:
         """Run the probes and checks of a later scope. They can read this node's facts and the `known` sections."""
-        resources = Resources(self.catalog, self.target, TrialRunner(starter or self.starter, self.catalog), cluster)
-        later = CheckRun(scope, resources, self.options, self.case, known)
+        later = CheckRun(
+            scope, self.case, self.options, self.catalog, self.target, starter or self.starter, known, cluster
+        )
         later.run()
-        return later.report()
+        return later.report_with()
 
     def local_plan(self) -> Plan | None:
         """This node's share of the job's own trial."""

@@ -6,22 +6,27 @@ import contextlib
 import threading
 import time
 import traceback
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Literal, Sequence
 
+from ddpdoctor.diagnosis.verdict import any_error, check_result, not_ignored
 from ddpdoctor.model.facts import Facts, Section, Unavailable, UnknownSection
 from ddpdoctor.model.options import Options
+from ddpdoctor.model.problem import Finding
+from ddpdoctor.model.report import CheckResult
 from ddpdoctor.model.serialize import to_json
 from ddpdoctor.plugins.declare import DEFAULT_TIMEOUT, Check, Probe
 
 TICK_SECONDS = 0.1
+INTERRUPTED = "interrupted"
+
+TaskStatus = Literal["running", "done", "skipped", "crashed"]
 
 
 class Task:
     """Runs a function in a thread, under a timeout that doesn't count its waits for what has a deadline of its own."""
 
     def __init__(self, function: Callable[[Task], Any], timeout: float) -> None:
-        self.status = "running"
-        """Then done, skipped or crashed."""
+        self.status: TaskStatus = "running"
         self.value: Any = None
         self.detail = ""
         self.waits_for: Task | None = None
@@ -41,7 +46,7 @@ class Task:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             self._end("crashed", f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})")
 
-    def _end(self, status: str, detail: str) -> None:
+    def _end(self, status: TaskStatus, detail: str) -> None:
         if not self._ended.is_set():
             self.status, self.detail = status, detail
             self._ended.set()
@@ -113,10 +118,10 @@ class Schedule:
         while running := [task for task in self._tasks() if task.status == "running"]:
             running[0].join()
 
-    def finish_probes(self, wanted: Callable[[Probe], bool]) -> None:
-        """Wait for the probes that `wanted` picks, unless they are skipped."""
+    def wait_until_port_is_free(self) -> None:
+        """Wait for the probes that need the master port, unless they are skipped."""
         for probe in self.probes.values():
-            if wanted(probe) and not is_named(probe.id, self._options.skip):
+            if probe.before_rendezvous and not is_named(probe.id, self._options.skip):
                 self._probe_task(probe.id).join()
 
     def failure_predicted(self, task: Task, stage: str) -> bool:
@@ -124,7 +129,21 @@ class Schedule:
         wanted = [id for id, check in self.checks.items() if check.predicts == stage]
         started = [self._check_task(id) for id in wanted if not is_named(id, self._options.skip)]
         found = [finding for each in started if task.wait_for(each).status == "done" for finding in each.value]
-        return any(finding.severity == "error" and finding.code not in self._options.ignore for finding in found)
+        return any_error(not_ignored(found, self._options.ignore))
+
+    def findings_of(self, check_id: str) -> list[Finding]:
+        """What a check found, if it has run to its end."""
+        task = self.check_tasks.get(check_id)
+        return task.value if task and task.status == "done" else []
+
+    def result_of(self, check_id: str, findings: Sequence[Finding]) -> CheckResult:
+        """How a check has fared so far, if these of its findings stand."""
+        task = self.check_tasks.get(check_id)
+        if task is None or task.status == "running":
+            return CheckResult(check_id, "skipped", INTERRUPTED if task else "not selected")
+        if task.status != "done":
+            return CheckResult(check_id, task.status, task.detail)
+        return check_result(check_id, findings, self._options.ignore)
 
     def judge_again(self, corrected: Section) -> None:
         """Run all checks again, with this section in place of what its probe found."""
@@ -182,7 +201,7 @@ class Schedule:
         needed = task.wait_for(self._check_task(check_id))
         if needed.status == "skipped":
             raise Unavailable(needed.detail)
-        if needed.status == "crashed" or any(finding.severity == "error" for finding in needed.value):
+        if needed.status == "crashed" or any_error(needed.value):
             raise Unavailable(f"{check_id} {'crashed' if needed.status == 'crashed' else 'failed'}")
 
     def _facts_for(self, task: Task) -> Facts:

@@ -38,17 +38,11 @@ class PreflightFrontend(Frontend):
 
     def finalize(self, report: Report) -> Report:
         """Fill in the backend and init method to use. An error that choosing them cures is only a warning."""
-        from ddpdoctor.diagnosis.verdict import judged_again
+        from ddpdoctor.diagnosis.verdict import downgraded
 
         change = report.working.change if report.working else None
         if change and (self.is_free_to_choose(change) or self._is_left_to_the_hook(change)):
-            findings = (
-                replace(finding, severity="warning")
-                if finding.severity == "error" and any(remedy.proof == "passed" for remedy in finding.remedies)
-                else finding
-                for finding in report.findings
-            )
-            report = judged_again(report, findings, complete=True)
+            report = downgraded(report, lambda error: any(remedy.proof == "passed" for remedy in error.remedies))
             return replace(report, init_method=self.named.init_method or change.init_method or self.job.init_method)
         # What worked only with changes that the caller can't make is not for the caller to use.
         backend = self.job.backend or (None if change else report.backend) or likely_backend()

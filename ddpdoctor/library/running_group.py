@@ -53,14 +53,10 @@ class RunningGroupFrontend(PreflightFrontend):
 
     def finalize(self, report: Report) -> Report:
         """Turn an error that predicts a failure in what the job has already done into a warning."""
-        from ddpdoctor.diagnosis.verdict import judged_again
+        from ddpdoctor.diagnosis.verdict import downgraded
 
-        findings = (
-            replace(each, severity="warning") if each.severity == "error" and each.stage in STAGES_PASSED else each
-            for each in report.findings
-        )
         return replace(
-            judged_again(report, findings, complete=True),
+            downgraded(report, lambda error: error.stage in STAGES_PASSED),
             backend=self.job.backend or likely_backend(),
             init_method=init_method(self.named.init_method),
             tested=(*report.tested, "this machine only, since the process group exists already"),

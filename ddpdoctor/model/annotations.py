@@ -1,4 +1,4 @@
-"""Reads a class's annotations as types, in any spelling and on any Python from 3.8.
+"""Reads a dataclass's annotations as types, in any spelling and on any Python from 3.8.
 
 `typing.get_type_hints` can't evaluate `X | None` before Python 3.10 or `tuple[X, ...]` before 3.9. It also evaluates
 fields that are never saved, whose types may be imported for the type checker only.
@@ -7,10 +7,11 @@ fields that are never saved, whose types may be imported for the type checker on
 from __future__ import annotations
 
 import ast
+import dataclasses
 import sys
 import types
 import typing
-from typing import Any, Iterable, Union
+from typing import Any, Union
 
 GENERICS: dict[Any, Any] = {
     tuple: typing.Tuple,
@@ -21,26 +22,18 @@ GENERICS: dict[Any, Any] = {
 }
 
 
-def type_hints(cls: type, names: Iterable[str]) -> dict[str, Any]:
-    """The types of these attributes of `cls`, each read in the module of the class that declares it."""
-    hints = {}
-    for name in names:
-        owner = next(base for base in cls.__mro__ if name in _own_annotations(base))
-        hint = owner.__annotations__[name]
-        if isinstance(hint, str):
-            hint = _evaluate(ast.parse(hint, mode="eval").body, vars(sys.modules[owner.__module__]))
-        hints[name] = hint
-    return hints
+def type_of(cls: Any, field: dataclasses.Field[Any]) -> Any:
+    """The type of a field of `cls`, read in the module of the class that declares it."""
+    if not isinstance(field.type, str):
+        return field.type
+    dataclass_bases = filter(dataclasses.is_dataclass, reversed(cls.__mro__))
+    owner = next(base for base in dataclass_bases if field in dataclasses.fields(base))
+    return _evaluate(ast.parse(field.type, mode="eval").body, vars(sys.modules[owner.__module__]))
 
 
 def is_union(hint: Any) -> bool:
     """Whether this is `Optional[X]`, `Union[X, Y]` or `X | Y`."""
     return typing.get_origin(hint) in (Union, getattr(types, "UnionType", Union))
-
-
-def _own_annotations(cls: type) -> Any:
-    """Before Python 3.10, a class without annotations shows those of its base."""
-    return getattr(cls, "__annotations__", {}) if sys.version_info >= (3, 10) else vars(cls).get("__annotations__", {})
 
 
 def _evaluate(node: Any, namespace: dict[str, Any]) -> Any:

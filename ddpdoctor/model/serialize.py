@@ -9,7 +9,7 @@ import functools
 import typing
 from typing import Any, Iterator, Literal, Mapping, TypeVar, cast
 
-from ddpdoctor.model.annotations import is_union, type_hints
+from ddpdoctor.model.annotations import is_union, type_of
 
 T = TypeVar("T")
 
@@ -51,9 +51,7 @@ def is_required(field: dataclasses.Field[Any]) -> bool:
 @functools.lru_cache(maxsize=None)
 def typed_fields(cls: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
     """The saved fields of a dataclass, each with its type."""
-    fields = saved_fields(cls)
-    hints = type_hints(cls, [field.name for field in fields])
-    return [(field, hints[field.name]) for field in fields]
+    return [(field, type_of(cls, field)) for field in saved_fields(cls)]
 
 
 def to_json(value: Any) -> Any:

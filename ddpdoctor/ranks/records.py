@@ -44,8 +44,7 @@ def judge_records(
         return ReportPart(checks=tuple(crashes))
     if with_other_nodes:
         records = _with_other_nodes(records, track, catalog)
-    findings, results = judge("records", records, case, options, catalog)
-    return ReportPart.of_section(records) + ReportPart.of_checks(findings, [*crashes, *results], options.ignore)
+    return ReportPart(checks=tuple(crashes)) + judge("records", records, case, options, catalog)
 
 
 def _with_other_nodes(own: RankRecords, track: JobTrack, catalog: Catalog) -> RankRecords:

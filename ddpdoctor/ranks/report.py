@@ -26,12 +26,12 @@ def hang_report(
 
 def judge_ranks(job: RankStates, case: Case, options: Options, catalog: Catalog) -> ReportPart:
     """What the ranks' states show. That is complete only if some rank was seen to make progress."""
-    findings, results = judge("ranks", job, case, replace(options, only=(), skip=()), catalog)
-    part = ReportPart.of_section(job) + ReportPart.of_checks(findings, [*results, *catalog.failures], options.ignore)
+    judged = judge("ranks", job, case, replace(options, only=(), skip=()), catalog)
+    part = judged + ReportPart(checks=tuple(catalog.failures))
     seen = len(job.each())
     ranks = count(seen, "rank") if job.is_whole or not job.world_size else f"{seen} of {job.world_size} ranks"
     headline = tuple(filter(None, (ranks, job.headline())))
-    return replace(part, complete=job.shows_progress and bool(results), headline=headline)
+    return replace(part, complete=job.shows_progress and bool(judged.checks), headline=headline)
 
 
 def causes_among(findings: Sequence[Finding], failure: Finding | None) -> list[Finding]:

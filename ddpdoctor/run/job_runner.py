@@ -232,8 +232,9 @@ class JobRunner:
 
     def _judge(self, activity: JobActivity) -> ReportPart:
         """What the checks of the `run` scope find. Without the hook, they have nothing to go by."""
-        judged = judge("run", activity, self._case(), self._options, self._catalog) if self._watcher else ([], [])
-        return ReportPart.of_section(activity) + ReportPart.of_checks(*judged, self._options.ignore)
+        if not self._watcher:
+            return ReportPart.of_section(activity)
+        return judge("run", activity, self._case(), self._options, self._catalog)
 
     def _tell_new(self, activity: JobActivity) -> None:
         self._tell_once(self._judge(activity).findings)
