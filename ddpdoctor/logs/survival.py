@@ -100,7 +100,20 @@ def _went_on_after(log: ParsedLog, event: LogEvent, events: Sequence[LogEvent], 
     needed = LINES_THAT_SHOW_IT_WENT_ON if is_a_mention else MUCH_OUTPUT
     if event.form in (Form.MESSAGE, Form.WARNING) and _ordinary_lines_after(log, event, events) >= needed:
         return True
-    return log.timeline.trained_on_after(event.line) or (event.was_caught and _is_routine(log, event, events))
+    is_only_noted = event.was_caught and (_is_routine(log, event, events) or _is_of_tidying_up(log, event))
+    return log.timeline.trained_on_after(event.line) or is_only_noted or _ran_until_it_was_stopped(event, events)
+
+
+def _ran_until_it_was_stopped(event: LogEvent, events: Sequence[LogEvent]) -> bool:
+    """Whether an unknown error without a traceback, such as a tool's, was followed by the job's end from outside."""
+    has_no_traceback = event.is_catch_all and event.was_caught and not (event.user_frame or event.details["library"])
+    stops = (other for other in events if other.ends_the_job and other.tier == Tier.SYMPTOM)
+    return has_no_traceback and any(stop.line > event.line for stop in stops)
+
+
+def _is_of_tidying_up(log: ParsedLog, caught: LogEvent) -> bool:
+    """Whether a caught exception came after the job's good end, and outside the user's code."""
+    return log.timeline.finished_after(0) and caught.is_catch_all and not caught.user_frame
 
 
 def _is_routine(log: ParsedLog, caught: LogEvent, events: Sequence[LogEvent]) -> bool:

@@ -46,6 +46,7 @@ def test_the_job_went_on(log):
         (CAUGHT + TALK[:400], "user-code-error"),
         (CAUGHT + steps(5) + launcher(), "user-code-error"),
         ("Error executing job with overrides: []\n" + CAUGHT + steps(5), "user-code-error"),
+        ("CommandNotFoundError: Your shell has not been properly configured\n\n" + TIME_LIMIT, "time-limit"),
         (CAUGHT + TIME_LIMIT, "user-code-error"),
         (CAUGHT + steps(400) + TIME_LIMIT, "time-limit"),
         (CAUGHT + steps(400) + launcher(), "no-cause-in-log"),
@@ -215,6 +216,7 @@ def test_nothing_that_follows_hides_a_fatal_error(log):
         "RootMeanSquaredError: 0.21",
         "collect2: error: ld returned 1 exit status",
         "ERROR: ld.so: object 'libtcmalloc.so' from LD_PRELOAD cannot be preloaded: ignored.",
+        printed_in("recv", "OSError: handle is closed", "/usr/lib/python3.10/multiprocessing/connection.py"),
     ],
 )
 def test_what_surrounds_a_good_end_is_no_failure(ending):
