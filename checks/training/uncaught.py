@@ -21,12 +21,12 @@ VAGUE = r"(?i)[nr]ccl|gloo|(?:cuda|hip) (?:runtime )?(?:error|failure)|cu(?:blas
 NCCLS_NOTICE = r"NCCL error in: .{0,300}?(?:unhandled \w+|internal) error"
 
 
-def _text_of(raised: Raised) -> str:
-    return f"{raised.type.rpartition('.')[2]}: {raised.message[:1000]}"
+def _first_line_of(raised: Raised) -> str:
+    return f"{raised.type.rpartition('.')[2]}: {raised.message[:1000]}".partition("\n")[0]
 
 
 def _is_of_another_process(raised: Raised) -> bool:
-    return not raised.is_of_a_download and bool(re.search(OF_ANOTHER_PROCESS, _text_of(raised).partition("\n")[0]))
+    return not raised.is_of_a_download and bool(re.search(OF_ANOTHER_PROCESS, _first_line_of(raised)))
 
 
 def _says_anything(raised: Raised) -> bool:
@@ -35,7 +35,7 @@ def _says_anything(raised: Raised) -> bool:
 
 
 def _is_vague(raised: Raised) -> bool:
-    return _says_anything(raised) and bool(re.search(VAGUE, _text_of(raised).partition("\n")[0]))
+    return _says_anything(raised) and bool(re.search(VAGUE, _first_line_of(raised)))
 
 
 def _fix_uncaught_exception(case: Case) -> Iterator[Remedy]:

@@ -47,17 +47,13 @@ def _is_a_mistake_in_the_code(raised: Raised) -> bool:
     message = raised.message.partition("\n")[0][:1000]
     if last and last.is_users and (is_mistake or re.match(r"raise [\w.]+\(", raised.source)):
         return not re.search(RELAYED, message) and not re.search("Interrupt|Exit", raised.type)
-    if _is_about_the_machine(raised.type, message, is_mistake):
+    # In a mistake, a quoted name or a path is the user's own word: 'Namespace' object has no attribute 'gpu'.
+    words = re.sub(NAMES, "", message) if is_mistake else message
+    if re.search(ABOUT_THE_MACHINE, words) or re.search(MACHINE_ERRORS, raised.type):
         return False
     if last is None or last.is_users:
         return is_mistake or last is not None
     return _is_a_misused_library(raised, last.posix_path, is_mistake)
-
-
-def _is_about_the_machine(exception_type: str, message: str, is_mistake: bool) -> bool:
-    # In a mistake, a quoted name or a path is the user's own word: 'Namespace' object has no attribute 'gpu'.
-    words = re.sub(NAMES, "", message) if is_mistake else message
-    return bool(re.search(ABOUT_THE_MACHINE, words) or re.search(MACHINE_ERRORS, exception_type))
 
 
 def _is_a_misused_library(raised: Raised, path: str, is_mistake: bool) -> bool:

@@ -35,24 +35,17 @@ class BlockReader:
 
 
 def blocks_of(chunks: Iterable[bytes]) -> Iterator[Block]:
-    """Cut UTF-8 text into numbered blocks."""
-    number = 1
-    for data in _cut(chunks):
-        yield Block(number, data)
-        number += len(data) - len(data.replace(b"\n", b""))  # Several times faster than count().
-
-
-def _cut(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Regroup chunks into pieces of at most BLOCK_BYTES, cut at a line break or else at a space."""
-    rest = b""
+    """Regroup UTF-8 text into numbered blocks of at most BLOCK_BYTES, cut at a line break or else at a space."""
+    number, rest = 1, b""
     for chunk in chunks:
         data, start = rest + chunk, 0
         while len(data) - start > BLOCK_BYTES:
             limit = start + BLOCK_BYTES
             ends = (data.rfind(mark, start, limit) + 1 for mark in (b"\n", b"\r", b" "))
-            end = next(filter(None, ends), limit)
-            yield data[start:end]
-            start = end
+            piece = data[start : next(filter(None, ends), limit)]
+            yield Block(number, piece)
+            number += len(piece) - len(piece.replace(b"\n", b""))  # Several times faster than count().
+            start += len(piece)
         rest = data[start:]
     if rest:
-        yield rest
+        yield Block(number, rest)

@@ -10,7 +10,7 @@ from ddpdoctor.logs.events import Form, LogEvent
 from ddpdoctor.logs.parsed_log import ParsedLog
 from ddpdoctor.logs.survival import sort_events
 from ddpdoctor.logs.timestamps import reference_position
-from ddpdoctor.model.problem import Problem, Severity
+from ddpdoctor.model.problem import SEVERITIES, Problem, Severity
 from ddpdoctor.model.signature import Tier
 
 
@@ -34,7 +34,7 @@ class Diagnosis(NamedTuple):
 
 def diagnose(logs: Sequence[ParsedLog], known_to_have_failed: bool = False) -> Diagnosis:
     """Decide whether the job failed, and why."""
-    errors, warnings, signs, outlived = sort_events(logs)
+    errors, warnings, signs = sort_events(logs)
     by_time = len(logs) > 1 and all(event.time for event in errors)
     near = reference_position(event.time for event in (*errors, *warnings, *signs) if event.time)
     order = {log.name: index for index, log in enumerate(logs)}
@@ -49,12 +49,12 @@ def diagnose(logs: Sequence[ParsedLog], known_to_have_failed: bool = False) -> D
         is_vague = event.is_catch_all and (
             event.tier == Tier.SYMPTOM or (event.was_caught and event.tier == Tier.CAUSE)
         )
-        return event.tier, id(event) in outlived, is_vague, form, *when, *within_line
+        return event.tier, event.is_outlived, is_vague, form, *when, *within_line
 
     errors.sort(key=weight)
     warnings.sort(key=weight)
     failed = known_to_have_failed or bool(errors or signs)
-    live_warnings = [event for event in warnings if id(event) not in outlived and event.tier != Tier.NOISE]
+    live_warnings = [event for event in warnings if not event.is_outlived and event.tier != Tier.NOISE]
     cause = _root_cause(errors, live_warnings) if failed else None
     if cause is None:
         unknown = (event for event in errors if event.problem is None and not (signs and event.form == Form.LAST_WORDS))
@@ -63,7 +63,7 @@ def diagnose(logs: Sequence[ParsedLog], known_to_have_failed: bool = False) -> D
         covered = _covered_by(cause, [*errors, *warnings])
         support = [event for event in (*errors, *live_warnings) if event.problem in covered and not event.is_catch_all]
     ranked = sorted([*errors, *warnings, *signs], key=weight)
-    return Diagnosis(failed, cause, support, _others(cause, errors, warnings, outlived), ranked)
+    return Diagnosis(failed, cause, support, _others(cause, errors, warnings), ranked)
 
 
 def _root_cause(errors: list[LogEvent], warnings: list[LogEvent]) -> LogEvent | None:
@@ -106,7 +106,7 @@ def _covered_by(cause: LogEvent, events: Sequence[LogEvent]) -> set[Problem]:
 
 
 def _others(
-    cause: LogEvent | None, errors: list[LogEvent], warnings: list[LogEvent], outlived: set[int]
+    cause: LogEvent | None, errors: list[LogEvent], warnings: list[LogEvent]
 ) -> list[tuple[LogEvent, Severity]]:
     """The further causes and warnings. Symptoms and echoes are left out once something accounts for them."""
     covered = _covered_by(cause, [*errors, *warnings]) if cause else set()
@@ -115,14 +115,11 @@ def _others(
         if event.problem is None or event.problem in covered:
             continue
         is_error = any(event is error for error in errors)
-        if cause:
-            severity = _severity_beside(cause, event, is_error)
-        else:
-            severity = _severity_alone(event, is_error, id(event) in outlived)
+        severity = _severity_beside(cause, event, is_error) if cause else _severity_alone(event, is_error)
         if severity:
             others.append((event, severity))
             covered |= _covered_by(event, [*errors, *warnings])
-    return sorted(others, key=lambda other: ("error", "warning", "info").index(other[1]))
+    return sorted(others, key=lambda other: SEVERITIES.index(other[1]))
 
 
 def _severity_beside(cause: LogEvent, event: LogEvent, is_error: bool) -> Severity | None:
@@ -137,9 +134,9 @@ def _severity_beside(cause: LogEvent, event: LogEvent, is_error: bool) -> Severi
     return "error" if is_error and event.form == Form.EXCEPTION else "warning"
 
 
-def _severity_alone(event: LogEvent, is_error: bool, is_outlived: bool) -> Severity | None:
+def _severity_alone(event: LogEvent, is_error: bool) -> Severity | None:
     """How to report an event where there is no root cause, if at all."""
     if is_error:
         return "warning" if event.tier == Tier.CAUSE and not event.is_catch_all else None
-    has_passed = event.tier >= Tier.ECHO or (event.tier == Tier.SYMPTOM and is_outlived)
+    has_passed = event.tier >= Tier.ECHO or (event.tier == Tier.SYMPTOM and event.is_outlived)
     return "info" if has_passed else "warning"

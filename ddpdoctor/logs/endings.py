@@ -33,8 +33,3 @@ def says_saved(text: str) -> bool:
     """Whether the job says that it has saved its model, and not just a checkpoint."""
     has_a_cue = any(cue in text for cue in ("aved", "ritten", "rote"))
     return bool(has_a_cue and SAVED_THE_MODEL.search(text, 0, 300)) and not re.search(SAVED_ON_THE_WAY, text[:300])
-
-
-def says_exited(text: str) -> bool:
-    """Whether a server or a script says that it ends."""
-    return bool(EXITED.search(text, 0, 300))

@@ -61,16 +61,18 @@ class LogEvent(NamedTuple):
     details: Mapping[str, str]
     rank: RankId | None
     """The process that wrote it, or whose end it reports."""
-    user_frame: UserFrame | None
     time: Timestamp | None
     reports_a_wait: bool = False
     """It tells of a timeout or a lost connection."""
+    is_a_sign: bool = False
+    """It only shows that the job failed, and not why."""
     signature: Signature | None = None
     """The one that matched, if any did."""
     matched: str = ""
     """The lines that a signature matched, as one."""
     column: int = 0
     """Where that match starts, counted in its rank's text without white space."""
+    user_frame: UserFrame | None = None
     was_caught: bool = False
     """It is an exception whose traceback doesn't reach the program's start, so a handler or a thread printed it."""
     ends_the_job: bool = False
@@ -81,6 +83,8 @@ class LogEvent(NamedTuple):
     was_logged: bool = False
     """It is an exception that a handler seems to have logged."""
     program_exit: ProgramExit | None = None
+    is_outlived: bool = False
+    """The job went on after it."""
 
     @property
     def is_catch_all(self) -> bool:

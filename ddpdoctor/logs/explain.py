@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import re
 from dataclasses import replace
-from typing import Any, Collection, Iterable, Iterator, Sequence
+from typing import Collection, Iterable, Iterator, Sequence
 
 from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.diagnosis.remedies import advise_safely, best_remedies_first
@@ -56,14 +56,22 @@ class JobLogs:
         rules = LogRules.of(catalog)
         environment = LogEnvironment(rules.packages)
         self._catalog = catalog
-        self._runs, self._readers, self._not_logs = _read_all(logs, rules, environment)
+        self._runs: dict[BlockReader, Runs] = {}
+        self._not_logs: list[Unread] = []
+        for file in logs:
+            reader = BlockReader(file)
+            runs = None if file.unread else read_log(file.name, reader, rules, environment)
+            if runs is None or reader.is_blank:
+                self._not_logs.append(file.unread or Unread(file.name, "empty"))
+            else:
+                self._runs[reader] = runs
         self._unread = [*self._not_logs, *unread]
-        self.parsed = [runs.log for runs in self._runs]
+        self.parsed = [runs.log for runs in self._runs.values()]
         self.world_size = environment.world_size
         """As the logs state it, or 0."""
         self._diagnosis = diagnose(self.parsed, failed)
-        self._writer = FindingWriter(self._runs, self._diagnosis, rules.inconclusive, self.world_size)
-        is_utf16 = any(reader.file.encoding.startswith("utf_16") for reader in self._readers)
+        self._writer = FindingWriter(list(self._runs.values()), self._diagnosis, rules.inconclusive, self.world_size)
+        is_utf16 = any(reader.file.encoding.startswith("utf_16") for reader in self._runs)
         shown = environment.narrow(case, also_used) if case else environment.case(saved_as_utf16=is_utf16)
         if doctor and shown.system in ("", platform.system()):  # The log may well be this machine's.
             shown = replace(shown, doctor=doctor)
@@ -86,8 +94,7 @@ class JobLogs:
     @property
     def shows_an_outcome(self) -> bool:
         """Whether the job ended, or was at work when its logs stop."""
-        files = (reader.file for reader in self._readers)
-        return self.ending != "none" or any(map(_shows_a_job_at_work, self.parsed, files))
+        return self.ending != "none" or any(map(_shows_a_job_at_work, self.parsed, self._runs))
 
     @property
     def has_hang_traces(self) -> bool:
@@ -96,53 +103,40 @@ class JobLogs:
 
     def part(self, case: Case) -> ReportPart:
         """What the logs show, with advice for `case`."""
-        readers, runs, unread, diagnosis = self._readers, self._runs, self._unread, self._diagnosis
+        unread, diagnosis = self._unread, self._diagnosis
         findings = _with_next_failures(list(self._writer.findings()), case, self._catalog)
-        cut_short = [reader.file.name for reader in readers if reader.file.is_cut_short]
+        cut_short = [reader.file.name for reader in self._runs if reader.file.is_cut_short]
         gaps = [*describe(unread), *(f"the rest of {name}, which is cut short" for name in cut_short)]
         checks = [*(CheckResult("log", "skipped", gap) for gap in gaps), *self._catalog.failures]
         advised = tuple(best_remedies_first(advise_safely(finding, case, checks)) for finding in findings)
         may_have_missed_a_log = bool(cut_short) or any(file.may_be_a_log for file in unread)
         log_facts = {
-            "files": [_facts_of_file(reader, run) for reader, run in zip(readers, runs)],
+            "files": [
+                {"name": reader.file.name, "lines": reader.lines, "last_run_from": runs.first_line}
+                for reader, runs in self._runs.items()
+            ],
             "not_read": [{"name": file.path, "reason": file.reason} for file in unread[:MAX_UNREAD_LISTED]],
             "ending": self.ending,
             **self._writer.facts(),
-            **_facts_of(case),
+            "system": case.system,
+            "shell": case.shell.name,
+            "python_version": case.python_version,
+            "packages": {} if case.live else dict(case.packages),
         }
         return ReportPart(
             advised,
             tuple(checks),
             complete=diagnosis.cause is not None or not (diagnosis.failed or may_have_missed_a_log),
-            headline=(*_what_was_read(readers, runs), *_names(case)),
+            headline=(*_what_was_read(list(self._runs), list(self._runs.values())), *_names(case)),
             untested=tuple(gaps),
             facts={"log": log_facts, "job": to_json(case.job)},
         )
 
 
-def _shows_a_job_at_work(log: ParsedLog, file: Input) -> bool:
+def _shows_a_job_at_work(log: ParsedLog, reader: BlockReader) -> bool:
     """Whether a log shows training steps, or else much output of a torch job. One that hangs as it starts doesn't."""
     has_printed_much = log.timeline.ordinary_lines >= LINES_OF_A_JOB_AT_WORK
-    return log.timeline.is_training or (has_printed_much and bool(WORDS_OF_A_JOB.search(file.head)))
-
-
-def _read_all(
-    logs: Iterable[Input], rules: LogRules, environment: LogEnvironment
-) -> tuple[list[Runs], list[BlockReader], list[Unread]]:
-    """Parse the logs. Return what each comes to, their readers, and the files that are empty or no text."""
-    runs, readers, not_logs = [], [], []
-    for file in logs:
-        if file.unread:
-            not_logs.append(file.unread)
-            continue
-        reader = BlockReader(file)
-        read = read_log(file.name, reader, rules, environment)
-        if reader.is_blank:
-            not_logs.append(Unread(file.name, "empty"))
-        else:
-            runs.append(read)
-            readers.append(reader)
-    return runs, readers, not_logs
+    return log.timeline.is_training or (has_printed_much and bool(WORDS_OF_A_JOB.search(reader.file.head)))
 
 
 def _with_next_failures(findings: list[Finding], case: Case, catalog: Catalog) -> list[Finding]:
@@ -164,10 +158,6 @@ def _what_was_read(readers: Sequence[BlockReader], runs: Sequence[Runs]) -> Iter
         yield "the last run in each"
 
 
-def _facts_of_file(reader: BlockReader, runs: Runs) -> dict[str, Any]:
-    return {"name": reader.file.name, "lines": reader.lines, "last_run_from": runs.first_line}
-
-
 def _names(case: Case) -> Iterator[str]:
     """Yield the system, the versions and the launcher, for the report's headline."""
     if case.system:
@@ -178,14 +168,3 @@ def _names(case: Case) -> Iterator[str]:
         yield from (f"{name} {version}".strip() for name, version in case.packages.items())
     if case.job.launcher not in (NO_LAUNCHER, *case.packages):
         yield case.job.launcher_info.command
-
-
-def _facts_of(case: Case) -> dict[str, Any]:
-    """The machine's part of `facts.log`."""
-    packages = {} if case.live else dict(case.packages)
-    return {
-        "system": case.system,
-        "shell": case.shell.name,
-        "python_version": case.python_version,
-        "packages": packages,
-    }

@@ -32,7 +32,7 @@ class FindingWriter:
         in_its_log = [event for event in (lead, *diagnosis.support) if event.log == lead.log] if lead else []
         self._user_frame = next((event.user_frame for event in in_its_log if event.user_frame), None)
         self._blame = self._blame_for(lead) if lead else Blame()
-        self._last_output = _output_that_may_say_why(in_its_log, inconclusive)
+        self._last_output = _output_that_may_say_why(in_its_log)
 
     def findings(self) -> Iterator[Finding]:
         """Yield the finding of the failure, if the job failed, and then all others."""
@@ -73,12 +73,12 @@ class FindingWriter:
         }
 
     def _blame_for(self, event: LogEvent) -> Blame:
-        return blame_for(event, list(self._logs.values()), self._inconclusive, self._stated_size)
+        return blame_for(event, list(self._logs.values()), self._stated_size)
 
     def _nodes(self) -> list[int]:
         """The node whose log, among several, holds the cause, unless it only waited."""
         cause = self._diagnosis.cause
-        if cause is None or len(self._logs) == 1 or is_witness(cause, self._inconclusive):
+        if cause is None or len(self._logs) == 1 or is_witness(cause):
             return []
         node = self._logs[cause.log].launcher.node
         return [] if node is None else [node]
@@ -144,12 +144,12 @@ class FindingWriter:
         return f"{log}:{number}: {text}" if len(self._logs) > 1 else f"line {number}: {text}"
 
 
-def _output_that_may_say_why(events: Sequence[LogEvent], inconclusive: Problem | None) -> Quote | None:
+def _output_that_may_say_why(events: Sequence[LogEvent]) -> Quote | None:
     """The job's last output before these events, if the first only shows that some process has left."""
     if not events or events[0].tier != Tier.ECHO:
         return None
     first = events[0]
-    has_exited = first.ends_the_job and first.problem is inconclusive and "signal" not in first.matched
+    has_exited = first.ends_the_job and first.is_a_sign and "signal" not in first.matched
     has_left = first.reports_a_wait or has_exited
     return min(events, key=lambda event: event.line).last_output if has_left else None
 

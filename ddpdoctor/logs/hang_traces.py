@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Iterable, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ddpdoctor.logs.lines import Line
 from ddpdoctor.logs.messages import LoggedException
+from ddpdoctor.logs.passages import Passage
 from ddpdoctor.logs.ranks import RankId, RankKind
 from ddpdoctor.model.frames import Frame
 
@@ -58,22 +59,23 @@ class HangTraces:
         """The stacks that were dumped of a process that had not crashed."""
         return [dump for dump in self._stacks.dumps if not dump.is_of_a_crash] if self._stacks else []
 
-    def read(self, text: str, lines: list[Line], exceptions: Iterable[LoggedException]) -> None:
-        """`text` is that of `lines`."""
+    def read(self, passage: Passage) -> None:
+        text, lines = passage.text, passage.lines
         if any(cue in text for cue in DUMP_CUES):
             self._read_stacks(lines)
-        if "SeqNum=" in text or "ast enqueued" in text:
-            for line in lines:
-                if len(self.watchdog) < MAX_RECORDS and ("SeqNum=" in line.text or "ast enqueued" in line.text):
-                    self._read_watchdog(line)
-        if "[TC]" in text:
-            for line in lines:
-                self._read_nccl2_timeout(line)
-        for exception in exceptions:
+        for line in lines:
+            if len(self.watchdog) < MAX_RECORDS and ("SeqNum=" in line.text or "ast enqueued" in line.text):
+                self._read_watchdog(line)
+            if len(self.arrived) < MAX_RECORDS and "MEMBER: " in line.raw:
+                for rank, size in re.findall(ARRIVAL, line.raw):
+                    self.arrived.add(int(rank))
+                    self.world_size, self.last_arrival = int(size), line.number
+        for line in lines:
+            named = "[TC]" in line.raw and re.search(NCCL2_TIMED_OUT, line.raw[:600])
+            if named and len(self.watchdog) < MAX_RECORDS:
+                self.watchdog.setdefault(_rank_of(line, named), WatchdogRecord(timed_out=(0, "", None)))
+        for exception in passage.exceptions:
             self._read_wait(exception)
-        if "MEMBER: " in text:
-            for line in lines:
-                self._read_arrivals(line)
 
     def _read_wait(self, exception: LoggedException) -> None:
         first = exception.messages[0]
@@ -83,12 +85,6 @@ class HangTraces:
             stack = tuple(frame for frame, _ in exception.frames)
             self.waits.setdefault(first.rank, self._known_stacks.setdefault(stack, stack))
 
-    def _read_arrivals(self, line: Line) -> None:
-        for found in re.finditer(ARRIVAL, line.raw) if len(self.arrived) < MAX_RECORDS else ():
-            self.arrived.add(int(found[1]))
-            self.world_size = int(found[2])
-            self.last_arrival = line.number
-
     def _read_stacks(self, lines: list[Line]) -> None:
         from ddpdoctor.logs.stack_text import StackTextReader
 
@@ -97,20 +93,9 @@ class HangTraces:
             if line.is_own and len(self._stacks.dumps) < MAX_RECORDS:
                 self._stacks.feed(line.text, line.rank, line.number)
 
-    def _read_nccl2_timeout(self, line: Line) -> None:
-        found = re.search(NCCL2_TIMED_OUT, line.raw[:600])
-        if found and len(self.watchdog) < MAX_RECORDS:
-            rank = int(found["rank"])  # In the first group, a rank's number is the global one.
-            who = RankId(RankKind.GLOBAL, rank) if found["group"] == "0" else line.rank or RankId(RankKind.GROUP, rank)
-            self.watchdog.setdefault(who, WatchdogRecord(timed_out=(0, "", None)))
-
     def _read_watchdog(self, line: Line) -> None:
         named = re.search(NAMES_THE_GROUP, line.raw[:600])
-        rank = line.rank
-        if named and named["group"] == "0":  # In the first group, a rank's number is the global one.
-            rank = RankId(RankKind.GLOBAL, int(named["rank"]))
-        elif named and rank is None:
-            rank = RankId(RankKind.GROUP, int(named["rank"]))
+        rank = _rank_of(line, named) if named else line.rank
         if rank is None:
             return
         record = self.watchdog.get(rank, WatchdogRecord())
@@ -119,8 +104,14 @@ class HangTraces:
             return  # Each group counts for itself, and the first to speak is the one that timed out.
         if (timed_out := re.search(TIMED_OUT, line.text)) and record.timed_out is None:
             size = int(timed_out[3]) if timed_out[3] else None
-            record = record._replace(timed_out=(int(timed_out[1]), timed_out[2], size))
-            record = record._replace(group_rank=int(named["rank"]) if named else None)
+            group_rank = int(named["rank"]) if named else None
+            record = record._replace(timed_out=(int(timed_out[1]), timed_out[2], size), group_rank=group_rank)
         if counts := re.search(COUNTS, line.text):
             record = record._replace(enqueued=int(counts[1]), completed=int(counts[2]))
         self.watchdog[rank] = record._replace(group=record.group or group)
+
+
+def _rank_of(line: Line, named: re.Match[str]) -> RankId:
+    """The writer of a line that names its rank in a group. In the first group, that number is the global one."""
+    rank = int(named["rank"])
+    return RankId(RankKind.GLOBAL, rank) if named["group"] == "0" else line.rank or RankId(RankKind.GROUP, rank)

@@ -13,7 +13,7 @@ from ddpdoctor.logs.lines import Line
 from ddpdoctor.logs.messages import LoggedException, Message
 from ddpdoctor.logs.ranks import RankId, RankKind
 from ddpdoctor.logs.rules import ExceptionRule, Inconclusive, KnownPackages
-from ddpdoctor.logs.timestamps import Timestamp, timestamp_in
+from ddpdoctor.logs.timestamps import Timestamp, first_time_in
 from ddpdoctor.logs.tracebacks import EXCEPTION, RankParser
 from ddpdoctor.model.problem import Problem
 from ddpdoctor.model.signature import Signature, Tier, groups, squash
@@ -23,6 +23,7 @@ MAX_QUOTE_LENGTH = 400
 MAX_LINES_QUOTED = 4
 LINES_TO_THE_NEXT_TIME = 60
 LAST_WORDS = 3
+MARKS_OF_RANKS = ("local_rank", "launch.py", "spawn.py", "exits with return code", "srun: error", "mpirun ")
 FATAL = (
     r"(?i:(?:\S{1,80}: )?(?:fatal )?error: +[^\d\s])|.{1,200}(?:: command not found|[a-z]Error: +[^\d\s])"
     r"|(?:.{0,200}\d )?(?:Killed|Aborted|Terminated|Segmentation fault|Bus error)(?: {2}| \(|$)"
@@ -51,17 +52,18 @@ class LogRules(NamedTuple):
     exception_rules: Sequence[ExceptionRule]
     inconclusive: Problem | None
     packages: Sequence[str]
+    were_caught: bool = False
+    """The process is known to have survived every Python exception."""
 
     @classmethod
-    def of(cls, catalog: Catalog, *, user_code_ran: bool = True) -> LogRules:
-        """Collect the rules. Those for exceptions are about the user's own code, and apply only if some has run."""
+    def of(cls, catalog: Catalog) -> LogRules:
         return cls(
             [
                 (problem, signature, signature.needles())
                 for problem in catalog.of(Problem)
                 for signature in problem.all_signatures()
             ],
-            sorted(catalog.of(ExceptionRule), key=lambda rule: -rule.priority) if user_code_ran else (),
+            sorted(catalog.of(ExceptionRule), key=lambda rule: -rule.priority),
             next((declared.problem for declared in catalog.of(Inconclusive)), None),
             ["torch", *(name for known in catalog.of(KnownPackages) for name in known.names)],
         )
@@ -72,14 +74,12 @@ class LogRules(NamedTuple):
 
 
 class EventFinder:
-    """Turns the messages and exceptions among some lines of the log named `log` into events.
+    """Turns the messages and exceptions among some lines of the log named `log` into events."""
 
-    With `caught`, the process is known to have survived every Python exception. With `has_ranks`, a launcher is
-    seen to have started it.
-    """
-
-    def __init__(self, log: str, lines: list[Line], rules: LogRules, caught: bool, has_ranks: bool) -> None:
-        self._log, self._lines, self._rules, self._caught, self._has_ranks = log, lines, rules, caught, has_ranks
+    def __init__(self, log: str, lines: list[Line], rules: LogRules) -> None:
+        self._log, self._lines, self._rules = log, lines, rules
+        text = "\n".join(line.raw for line in lines)
+        self._has_ranks = any(mark in text for mark in MARKS_OF_RANKS)
         self._numbers = [line.number for line in lines]
 
     def events_of(self, parser: RankParser) -> Iterator[LogEvent]:
@@ -105,14 +105,14 @@ class EventFinder:
         unknown = [exception for exception in parser.exceptions if exception not in recognised]
         yield from self._events_without_a_signature(unknown)
         if parser.unfinished and parser.unfinished.is_own:
-            start = Message(parser.unfinished, parser.unfinished.text, parser.unfinished.rank, None, False)
+            start = Message(parser.unfinished, parser.unfinished.text, parser.unfinished.rank)
             yield self._event(self._rules.inconclusive, Tier.ECHO, [start], None, {})
 
     def _tier_of(self, problem: Problem, signature: Signature, exception: LoggedException | None) -> Tier | None:
         """The tier of a match, which may be in the message of an exception. None if the match doesn't count."""
         tier = problem.tier if signature.tier is None else signature.tier
         is_only_a_wait = tier == Tier.NOISE and signature.if_last is not None
-        if exception and (is_only_a_wait or (self._caught and not exception.is_native)):
+        if exception and (is_only_a_wait or (self._rules.were_caught and not exception.is_native)):
             return None
         is_raised = exception is not None and not exception.is_harmless
         return tier if is_raised or signature.unraised is None else signature.unraised
@@ -207,8 +207,6 @@ class EventFinder:
         quotes = tuple(
             Quote(message.line.number, clipped(message.text, matched)) for message in quoted[:MAX_LINES_QUOTED]
         )
-        frames = reversed(exception.frames) if exception else ()
-        user_frame = next((UserFrame(frame, line.number) for frame, line in frames if frame.is_users), None)
         is_a_warning = first.is_warning or (exception is not None and exception.is_of_a_librarys_thread)
         form = Form.WARNING if is_a_warning else Form.EXCEPTION if exception else Form.MESSAGE
         texts = [quote.text for quote in quotes]
@@ -217,18 +215,22 @@ class EventFinder:
         waited = bool(re.search(WAITED, squash("".join(texts)).lower()))
         waited = waited and not (exception and exception.raised().is_of_a_download)
         rank, time = _rank_of(first), self._time_at(first.line)
-        event = LogEvent(problem, tier, form, self._log, quotes, details, rank, user_frame, time, waited)
+        is_a_sign = problem is not None and problem is self._rules.inconclusive
+        event = LogEvent(problem, tier, form, self._log, quotes, details, rank, time, waited, is_a_sign)
         if exception is None:
             return event
+        user_frames = (UserFrame(frame, line.number) for frame, line in reversed(exception.frames) if frame.is_users)
         return event._replace(
-            was_caught=exception.was_caught, was_logged=exception.was_logged, program_exit=exception.program_exit
+            user_frame=next(user_frames, None),
+            was_caught=exception.was_caught,
+            was_logged=exception.was_logged,
+            program_exit=exception.program_exit,
         )
 
     def _time_at(self, line: Line) -> Timestamp | None:
         """The next time that the log states, since a traceback carries none."""
         start = bisect_left(self._numbers, line.number)
-        stamps = (timestamp_in(later.raw) for later in self._lines[start : start + LINES_TO_THE_NEXT_TIME])
-        return next(filter(None, stamps), None)
+        return first_time_in(later.raw for later in self._lines[start : start + LINES_TO_THE_NEXT_TIME])
 
 
 def _rank_of(message: Message) -> RankId | None:

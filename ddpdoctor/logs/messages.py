@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 
 from ddpdoctor.logs.events import ProgramExit
 from ddpdoctor.logs.lines import Line
@@ -74,16 +75,15 @@ class LoggedException:
         return Raised(self.type, message, tuple(frame for frame, _ in self.frames), self.source, in_a_rank)
 
 
+@dataclass(eq=False)
 class Message:
     """Text that is neither a frame nor source code."""
 
-    __slots__ = ("exception", "is_warning", "line", "rank", "text")
-
-    def __init__(
-        self, line: Line, text: str, rank: RankId | None, exception: LoggedException | None, is_warning: bool
-    ) -> None:
-        self.line, self.text, self.rank = line, text, rank
-        self.exception, self.is_warning = exception, is_warning
+    line: Line
+    text: str
+    rank: RankId | None
+    exception: LoggedException | None = None
+    is_warning: bool = False
 
     @property
     def is_an_error_record(self) -> bool:

@@ -11,19 +11,15 @@ from ddpdoctor.logs.launcher import LauncherRecord
 from ddpdoctor.logs.passages import Passage
 from ddpdoctor.logs.ranks import RankId, RankKind, RankNumbering
 from ddpdoctor.logs.timeline import Timeline
-from ddpdoctor.model.problem import Problem
 from ddpdoctor.model.signature import Tier
 
 MAX_REPORTS = 50_000
 
 
 class ParsedLog:
-    """Takes in passages. Of each kind of event it keeps a few, and which ranks reported it.
+    """Takes in passages. Of each kind of event it keeps a few, and which ranks reported it."""
 
-    The events of `inconclusive` are only signs that the job failed.
-    """
-
-    def __init__(self, name: str, inconclusive: Problem | None) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
         self.numbering = RankNumbering()
         self.launcher = LauncherRecord(self.numbering)
@@ -31,7 +27,6 @@ class ParsedLog:
         self.timeline = Timeline()
         self.script = ""
         """The name of the user's script, if a traceback shows it."""
-        self._inconclusive = inconclusive
         self._events: dict[Hashable, tuple[LogEvent, LogEvent, LogEvent]] = {}
         """For each kind: the first, the first since the job last trained, and the last."""
         self._reports: dict[tuple[Hashable, RankId | None], tuple[int, int]] = {}
@@ -41,9 +36,8 @@ class ParsedLog:
 
     def take(self, passage: Passage) -> None:
         """Take in the next passage."""
-        text = passage.text
-        self.launcher.read(text)
-        self.hang_traces.read(text, passage.lines, passage.exceptions)
+        self.launcher.read(passage.text)
+        self.hang_traces.read(passage)
         for ranks in {line.ranks for line in passage.lines}:
             if ranks and ranks[0].kind is RankKind.GLOBAL:
                 for rank in ranks:
@@ -51,7 +45,7 @@ class ParsedLog:
         self.script = self.script or next(_scripts_in(passage), "")
         for event in self.timeline.read(passage):
             # How a rank ended says nothing if it was the launcher that ended it.
-            if self.is_a_sign(event) or not self.launcher.has_terminated(event.matched):
+            if event.is_a_sign or not self.launcher.has_terminated(event.matched):
                 self._keep(event)
         self._last_words = passage.last_words and passage.last_words._replace(
             ordinary_before=self.timeline.ordinary_lines
@@ -68,14 +62,10 @@ class ParsedLog:
 
     def has_a_launchers_end(self) -> bool:
         """Whether a launcher or a scheduler reports a failure."""
-        return self.launcher.first_exit is not None or any(map(self.is_a_sign, self.events()))
+        return self.launcher.first_exit is not None or any(event.is_a_sign for event in self.events())
 
     def has_a_second_rank(self) -> bool:
         return self.numbering.highest > 0 or any(rank and rank.number for _, rank in self._reports)
-
-    def is_a_sign(self, event: LogEvent) -> bool:
-        """Whether the event only shows that the job failed, and not why."""
-        return event.problem is not None and event.problem is self._inconclusive
 
     def events(self) -> list[LogEvent]:
         """The events that were kept, in the order of the log."""

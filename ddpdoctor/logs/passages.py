@@ -11,8 +11,6 @@ from ddpdoctor.logs.messages import LoggedException, Message
 from ddpdoctor.logs.tracebacks import parse_by_rank
 from ddpdoctor.model.frames import Frame
 
-MARKS_OF_RANKS = ("local_rank", "launch.py", "spawn.py", "exits with return code", "srun: error", "mpirun ")
-
 
 class Passage(NamedTuple):
     """Consecutive lines with what was found in them, each in the order of the log."""
@@ -26,11 +24,10 @@ class Passage(NamedTuple):
     """An error with which the lines end, though nothing knows it."""
 
     @classmethod
-    def parse(cls, log: str, lines: list[Line], rules: LogRules, caught: bool) -> Passage:
-        """Parse some lines of the log named `log`. With `caught`, the process survived every Python exception."""
+    def parse(cls, log: str, lines: list[Line], rules: LogRules) -> Passage:
+        """Parse some lines of the log named `log`."""
         parsers = parse_by_rank(lines)
-        text = "\n".join(line.raw for line in lines)
-        finder = EventFinder(log, lines, rules, caught, has_ranks=any(mark in text for mark in MARKS_OF_RANKS))
+        finder = EventFinder(log, lines, rules)
         messages = sorted(
             (message for parser in parsers for message in parser.messages), key=lambda message: message.line.number
         )

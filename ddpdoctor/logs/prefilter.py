@@ -120,15 +120,13 @@ class Prefilter:
 
     def _is_alarming(self, text: bytes) -> bool:
         """Whether the text holds a piece of a traceback, or a needle."""
-        return bool(self._find_cues(text) or self._find_needles(_letters(text)))
+        find_cues, find_needles = self._finders
+        return bool(find_cues(text) or find_needles(_letters(text)))
 
     @functools.cached_property
-    def _find_cues(self) -> Callable[[bytes], object]:
-        return _finder_of(EXACT_CUES)
-
-    @functools.cached_property
-    def _find_needles(self) -> Callable[[bytes], object]:
-        return _finder_of(sorted({_letters(needle.encode()) for needle in (*self._needles(), *CUES)}))
+    def _finders(self) -> tuple[Callable[[bytes], object], ...]:
+        needles = {_letters(needle.encode()) for needle in (*self._needles(), *CUES)}
+        return _finder_of(EXACT_CUES), _finder_of(sorted(needles))
 
 
 def _finder_of(needles: Sequence[bytes]) -> Callable[[bytes], object]:

@@ -8,7 +8,6 @@ from typing import NamedTuple, Sequence
 from ddpdoctor.logs.events import LogEvent
 from ddpdoctor.logs.parsed_log import ParsedLog
 from ddpdoctor.logs.ranks import RankId, RankKind
-from ddpdoctor.model.problem import Problem
 from ddpdoctor.model.signature import Tier
 
 ENDED_BY_A_SIGNAL = r"(?i)exit ?code|return code|signal|segmentation fault|bus error|\bkilled\b"
@@ -25,7 +24,7 @@ class Blame(NamedTuple):
     """The global ranks at fault, or none if the logs don't single any out."""
 
 
-def is_witness(event: LogEvent, inconclusive: Problem | None) -> bool:
+def is_witness(event: LogEvent) -> bool:
     """Whether the event only reports a timeout, a lost connection or another sign of a failure elsewhere."""
     if event.reports_a_wait:
         return True
@@ -34,22 +33,22 @@ def is_witness(event: LogEvent, inconclusive: Problem | None) -> bool:
     if event.tier == Tier.SYMPTOM:
         # A rank that was killed or crashed failed itself. Any other symptom can come from another rank.
         return not any(re.search(ENDED_BY_A_SIGNAL, quote.text) for quote in event.quotes)
-    return event.problem is not inconclusive
+    return not event.is_a_sign
 
 
-def blame_for(event: LogEvent, logs: Sequence[ParsedLog], inconclusive: Problem | None, stated_size: int) -> Blame:
+def blame_for(event: LogEvent, logs: Sequence[ParsedLog], stated_size: int) -> Blame:
     """Find the ranks behind `event`. `stated_size` is the number of ranks that the logs state, or 0."""
     log = next(log for log in logs if log.name == event.log)
     is_its_own_exit = log.launcher.first_exit_code not in (None, *EXIT_CODES_OF_WITNESSES)
     # If the whole job was ended, some rank had to exit first.
-    ended_all = event.ends_the_job and event.rank is None and not is_its_own_exit and not log.is_a_sign(event)
-    if ended_all or is_witness(event, inconclusive):
+    ended_all = event.ends_the_job and event.rank is None and not is_its_own_exit and not event.is_a_sign
+    if ended_all or is_witness(event):
         return Blame()
     witnesses = {rank for other in logs for rank in other.witnesses()}
     # Where a rank reported a wait, the rank that the launcher saw exit first may have been waiting too.
     first_exit = None if witnesses else log.launcher.first_exit
     first_exit = first_exit and log.numbering.resolve(first_exit)
-    if log.is_a_sign(event):
+    if event.is_a_sign:
         first, reporters = first_exit, [first_exit] if is_its_own_exit else []
     else:
         first, reporters = _reporters(event, log, logs, witnesses, first_exit)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Sequence
+from typing import Sequence
 
 from ddpdoctor.diagnosis.root_causes import explains
 from ddpdoctor.logs.blocks import blocks_of
@@ -10,7 +10,6 @@ from ddpdoctor.logs.diagnosis import diagnose
 from ddpdoctor.logs.environment import LogEnvironment
 from ddpdoctor.logs.events import Form
 from ddpdoctor.logs.matching import LogRules
-from ddpdoctor.logs.parsed_log import ParsedLog
 from ddpdoctor.logs.runs import read_log
 from ddpdoctor.model.problem import Match
 from ddpdoctor.plugins.catalog import Catalog
@@ -20,7 +19,8 @@ class Recogniser:
     """Reads short texts that are known to come from a process that failed."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self._rules = LogRules.of(catalog, user_code_ran=False)
+        # The rules for exceptions are about the user's own code, and none has run.
+        self._rules = LogRules.of(catalog)._replace(exception_rules=())
 
     def recognise(self, errors: Sequence[str], outputs: Sequence[str] = ()) -> list[Match]:
         """The known problems in these texts, the root cause first. Between equals, the earlier text wins.
@@ -28,7 +28,12 @@ class Recogniser:
         `errors` are what ended the processes. `outputs` are what they printed besides, so a Python exception in those
         was caught, and is no cause. Nor is a warning or a notice, unless it is known to bring about an error here.
         """
-        logs = [*self._read("error", errors, caught=False), *self._read("output", outputs, caught=True)]
+        logs = []
+        for index, text in enumerate([*errors, *outputs]):
+            if text.strip():
+                rules = self._rules._replace(were_caught=index >= len(errors))
+                blocks = blocks_of([text.encode(errors="replace")])
+                logs.append(read_log(str(index), blocks, rules, LogEnvironment(())).log)
         diagnosis = diagnose(logs, known_to_have_failed=True)
         errors_shown = [event.problem for event in diagnosis.ranked if event.form != Form.WARNING]
         best: dict[str, Match] = {}
@@ -39,10 +44,3 @@ class Recogniser:
             if event.problem is not None and event.matched and not is_harmless:
                 best.setdefault(event.problem.code, Match(event.problem, event.tier, event.matched, event.details))
         return list(best.values())
-
-    def _read(self, kind: str, texts: Sequence[str], caught: bool) -> Iterable[ParsedLog]:
-        """Parse each text as a log of its own."""
-        for index, text in enumerate(texts):
-            if text.strip():
-                blocks = blocks_of([text.encode(errors="replace")])
-                yield read_log(f"{kind} {index}", blocks, self._rules, LogEnvironment(()), caught).log

@@ -55,7 +55,7 @@ class Sequel:
         self.earlier, self.start, self.log = earlier, start, log
         self.failed, self.cause = diagnosis.failed, diagnosis.cause
         self.is_marked = start.mark is not Mark.MORE_OUTPUT
-        self.seconds_later = seconds_between(earlier.last_time, log.timeline.first_time) or 0
+        self.seconds_later = seconds_between(earlier.last_time, log.timeline.first_time)
         self.has_trained = log.timeline.trained_on_after(0)
 
     def relation(self) -> Relation:

@@ -30,20 +30,18 @@ class Runs(NamedTuple):
     """The cause with which a later stage of its script failed."""
 
 
-def read_log(
-    name: str, blocks: Iterable[Block], rules: LogRules, environment: LogEnvironment, caught: bool = False
-) -> Runs:
-    """Read a log once, front to back. With `caught`, the process is known to have survived every Python exception."""
-    runs = Runs(ParsedLog(name, rules.inconclusive))
+def read_log(name: str, blocks: Iterable[Block], rules: LogRules, environment: LogEnvironment) -> Runs:
+    """Read a log once, front to back."""
+    runs = Runs(ParsedLog(name))
     later: tuple[Earlier, RunStart, ParsedLog] | None = None
-    for start, passage in _passages(name, blocks, rules, environment, caught):
+    for start, passage in _passages(name, blocks, rules, environment):
         sequel = Sequel(*later) if start and later else None
         if start and sequel and not (sequel.is_marked or sequel.failed):
             # That output was only the first of the run whose start is now marked.
             later = sequel.earlier, start._replace(line=sequel.start.line), sequel.log
         elif start:
             runs = _chosen(runs, sequel) if sequel else runs
-            later = Earlier.of(runs.log), start, ParsedLog(name, rules.inconclusive)
+            later = Earlier.of(runs.log), start, ParsedLog(name)
         # Whether a start begins a run of its own shows only at its end, so what follows is read both ways.
         runs.log.take(passage)
         if later:
@@ -52,13 +50,13 @@ def read_log(
 
 
 def _passages(
-    name: str, blocks: Iterable[Block], rules: LogRules, environment: LogEnvironment, caught: bool
+    name: str, blocks: Iterable[Block], rules: LogRules, environment: LogEnvironment
 ) -> Iterator[tuple[RunStart | None, Passage]]:
     """Yield the log's passages, each with the start that it begins with, if any."""
     starts = RunStarts()
     prefilter = Prefilter(lambda: [*rules.needles(), *starts.needles()])
     for excerpt in excerpts(blocks, prefilter):
-        passage = Passage.parse(name, lines_of(excerpt), rules, caught)
+        passage = Passage.parse(name, lines_of(excerpt), rules)
         environment.read(passage.text, passage.frames)
         start = None
         for next_start in starts.find(passage):

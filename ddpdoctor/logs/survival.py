@@ -23,29 +23,23 @@ class Sorted(NamedTuple):
     """What was logged as a warning, is harmless, or was survived."""
     signs: list[LogEvent]
     """What shows that the job failed, but not why."""
-    outlived: set[int]
-    """The ids of those after which the job went on."""
 
 
 def sort_events(logs: Sequence[ParsedLog]) -> Sorted:
     """Sort the events of the logs of one job."""
-    result = Sorted([], [], [], set())
+    result = Sorted([], [], [])
     trained = {log.name for log in logs if log.timeline.trained_on_after(0)}
     for log in logs:
         events = _with_last_waits(log, _not_withdrawn(log.events()), others_trained=bool(trained - {log.name}))
-        ends = [event for event in events if event.ends_the_job]
-        signs = [event for event in events if log.is_a_sign(event) and not _is_a_survived_sign(log, event, ends)]
+        signs = _signs_among(log, events)
         result.signs.extend(signs)
         errors: list[LogEvent] = []
         for found in events:
-            event = _as_an_effect(found, errors)
-            if log.is_a_sign(event) or _passes_a_failure_on(event, signs):
+            event = _as_an_effect(found, errors)._replace(is_outlived=_went_on_after(log, found, events, signs))
+            if event.is_a_sign or _passes_a_failure_on(event, signs):
                 continue
-            is_outlived = _went_on_after(log, found, events, signs)
-            if is_outlived:
-                result.outlived.add(id(event))
             is_harmless = event.tier == Tier.NOISE or (event.form == Form.WARNING and not event.ends_the_job)
-            is_a_warning = is_harmless or (is_outlived and _was_survived(log, event, signs))
+            is_a_warning = is_harmless or (event.is_outlived and _was_survived(log, event, signs))
             (result.warnings if is_a_warning else errors).append(event)
         result.errors.extend(errors)
     return result
@@ -85,20 +79,23 @@ def _ordinary_lines_after(log: ParsedLog, event: LogEvent, events: Sequence[LogE
     return next((failure.ordinary_before for failure in failures), log.timeline.ordinary_lines) - event.ordinary_before
 
 
-def _is_a_survived_sign(log: ParsedLog, sign: LogEvent, ends: Sequence[LogEvent]) -> bool:
-    """Whether a complaint such as `srun: error:` was followed by training."""
-    return not sign.ends_the_job and log.timeline.trained_on_after(sign.line) and all(e.line != sign.line for e in ends)
+def _signs_among(log: ParsedLog, events: Sequence[LogEvent]) -> list[LogEvent]:
+    """The signs of failure, but for a complaint such as `srun: error:` that was followed by training."""
+    ends = {event.line for event in events if event.ends_the_job}
+    signs = (event for event in events if event.is_a_sign)
+    return [sign for sign in signs if sign.line in ends or not log.timeline.trained_on_after(sign.line)]
 
 
 def _went_on_after(log: ParsedLog, event: LogEvent, events: Sequence[LogEvent], signs: Sequence[LogEvent]) -> bool:
     """Whether the job shows life after the event. After a mere mention of an error, any life will do."""
     if event.ends_the_job or any(sign.line == event.line for sign in signs):
         return False
-    is_a_mention = event.tier == Tier.ECHO and event.form in (Form.MESSAGE, Form.WARNING)
+    is_a_message = event.form in (Form.MESSAGE, Form.WARNING)
+    is_a_mention = is_a_message and event.tier == Tier.ECHO
     if is_a_mention and event.line < log.timeline.last_step:
         return True
     needed = LINES_THAT_SHOW_IT_WENT_ON if is_a_mention else MUCH_OUTPUT
-    if event.form in (Form.MESSAGE, Form.WARNING) and _ordinary_lines_after(log, event, events) >= needed:
+    if is_a_message and _ordinary_lines_after(log, event, events) >= needed:
         return True
     is_only_noted = event.was_caught and (_is_routine(log, event, events) or _is_of_tidying_up(log, event))
     return log.timeline.trained_on_after(event.line) or is_only_noted or _ran_until_it_was_stopped(event, events)
@@ -169,8 +166,6 @@ def _tells_of_a_death(event: LogEvent) -> bool:
 def _passes_a_failure_on(event: LogEvent, signs: Sequence[LogEvent]) -> bool:
     """Whether it is only how the rest of a job was stopped, or lost its peer, after a process had failed."""
     is_an_echo = event.tier == Tier.ECHO and (event.ends_the_job or (event.reports_a_wait and event.rank is None))
-    is_an_echo |= event.tier == Tier.SYMPTOM and bool(
-        event.signature and event.signature.whole_line
-    )  # The shell's word.
+    is_the_shells_word = event.tier == Tier.SYMPTOM and event.signature is not None and event.signature.whole_line
     exits = (sign for sign in signs if sign.ends_the_job and "code" in sign.matched)
-    return is_an_echo and any(sign.line < event.line for sign in exits)
+    return (is_an_echo or is_the_shells_word) and any(sign.line < event.line for sign in exits)

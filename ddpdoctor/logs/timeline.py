@@ -6,11 +6,11 @@ import re
 from bisect import bisect_left
 from collections import deque
 
-from ddpdoctor.logs.endings import says_exited, says_finished, says_saved
+from ddpdoctor.logs.endings import EXITED, says_finished, says_saved
 from ddpdoctor.logs.events import LogEvent, Quote
 from ddpdoctor.logs.messages import Message
 from ddpdoctor.logs.passages import Passage
-from ddpdoctor.logs.timestamps import Timestamp, timestamp_in
+from ddpdoctor.logs.timestamps import Timestamp, first_time_in
 from ddpdoctor.logs.tracebacks import PROGRESS, WARNS
 
 STEPS_THAT_SHOW_PROGRESS = 3
@@ -88,8 +88,8 @@ class Timeline:
         if not own:
             return passage.events
         plain = [message for message in passage.messages if message.line.is_own and not message.exception]
-        self.first_time = self.first_time or _time_in([line.raw for line in own[:LINES_SEARCHED_FOR_A_TIME]])
-        self.last_time = _time_in([line.raw for line in own[:-LINES_SEARCHED_FOR_A_TIME:-1]]) or self.last_time
+        self.first_time = self.first_time or first_time_in(line.raw for line in own[:LINES_SEARCHED_FOR_A_TIME])
+        self.last_time = first_time_in(line.raw for line in own[:-LINES_SEARCHED_FOR_A_TIME:-1]) or self.last_time
 
         quoted = {quote.line for event in passage.events for quote in event.quotes}
         output = [message for message in plain if message.line.number not in quoted and is_ordinary(message)]
@@ -125,13 +125,9 @@ class Timeline:
             ends.append(output[-1])
         self._finished_at = max((message.line.number for message in ends), default=0)
         since_the_last_step = [message for message in output[-LAST_LINES:] if message.line.number > self.last_step]
-        self.has_exited = any(says_exited(message.text) for message in since_the_last_step)
+        self.has_exited = any(EXITED.search(message.text, 0, 300) for message in since_the_last_step)
 
 
 def _last_but_steps(messages: list[Message]) -> Quote | None:
     others = [message for message in messages if not is_a_step(message)]
     return Quote(others[-1].line.number, others[-1].text) if others else None
-
-
-def _time_in(rows: list[str]) -> Timestamp | None:
-    return next(filter(None, map(timestamp_in, rows)), None)

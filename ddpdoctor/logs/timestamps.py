@@ -29,9 +29,10 @@ class Timestamp(NamedTuple):
         return year * SECONDS_PER_YEAR + self.seconds
 
 
-def timestamp_in(line: str) -> Timestamp | None:
-    """The date and time near the start of a line, if it has one."""
-    found = line.count(":", 0, MAX_COLUMN) > 1 and re.search(TIMESTAMP, line[:MAX_COLUMN])
+def first_time_in(lines: Iterable[str]) -> Timestamp | None:
+    """The first date and time that one of the lines has near its start."""
+    stamps = (re.search(TIMESTAMP, line[:MAX_COLUMN]) for line in lines if line.count(":", 0, MAX_COLUMN) > 1)
+    found = next(filter(None, stamps), None)
     if not found:
         return None
     year, month, day = (found[name] or found[f"glog_{name}"] for name in ("year", "month", "day"))
@@ -46,9 +47,9 @@ def reference_position(stamps: Iterable[Timestamp]) -> float:
     return reference.position(near=0) if reference else 0
 
 
-def seconds_between(earlier: Timestamp | None, later: Timestamp | None) -> float | None:
-    """How long after `earlier` it is `later`, or None unless both are known."""
+def seconds_between(earlier: Timestamp | None, later: Timestamp | None) -> float:
+    """How long after `earlier` it is `later`, or 0 unless both are known."""
     if earlier is None or later is None:
-        return None
+        return 0
     near = reference_position([earlier, later])
     return later.position(near) - earlier.position(near)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import replace
 from typing import Iterator
 
@@ -131,9 +131,11 @@ class RankParser:
             return
         if text.startswith(("│", "--->", "Cell In")):
             self._numbered_source = True
-        frame = self._frame_in(text)
-        if frame:
-            self._push(Frame(frame["path"], int(frame["line"] or 0), frame["function"] or ""), line)
+        if found := self._frame_in(text):
+            frame = Frame(found["path"], int(found["line"] or 0), found["function"] or "")
+            self.frames.append(frame)
+            self._stack.append((frame, line))
+            self._since_frame, self._source = 0, ""
             self._source_indent, self._exception, self._open_quote = _indent(text), None, False
         elif not text.strip():
             self._warning_goes_on = False
@@ -146,11 +148,6 @@ class RankParser:
             self._open_quote = (text.count('"') + self._open_quote) % 2 == 1 and not self._numbered_source
         else:
             self._add_message(line, text.strip())
-
-    def _push(self, frame: Frame, line: Line) -> None:
-        self.frames.append(frame)
-        self._stack.append((frame, line))
-        self._since_frame, self._source = 0, ""
 
     def _is_source(self, text: str) -> bool:
         """Whether the text is a line of code that a traceback shows."""
@@ -257,13 +254,11 @@ def parse_by_rank(lines: list[Line]) -> list[RankParser]:
 
     A line without a rank goes on from the one before it, as the rest of a wrapped line does.
     """
-    parsers: dict[RankId | None, RankParser] = {}
+    parsers: dict[RankId | None, RankParser] = defaultdict(RankParser)
     rank = None
     for line in lines:
         if line.rank or line.level or HEADER in line.text:
             rank = line.rank
-        if rank not in parsers:
-            parsers[rank] = RankParser()
         parsers[rank].feed(line)
     return list(parsers.values())
 

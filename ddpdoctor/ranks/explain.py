@@ -31,9 +31,9 @@ class JobFiles:
 
     def __init__(self, files: Iterable[tuple[str, BinaryIO]], catalog: Catalog, **settings: Any) -> None:
         self._catalog = catalog
-        self._has_dumps = False
+        self._dump_names: list[str] = []
         self.logs = JobLogs(self._logs_among(files), catalog, **settings)
-        if not self._has_dumps:
+        if not self._dump_names:
             self.logs.refuse_if_empty()
 
     @functools.cached_property
@@ -47,24 +47,22 @@ class JobFiles:
             file = Input(name, stream)
             if file.kind in (Kind.PICKLE, Kind.DUMP):
                 self._dumps.read(file)
-                self._has_dumps = bool(self._dumps.names)
+                self._dump_names.append(name)
                 continue
-            if file.may_hold_a_report:
-                self._dumps.take_report_from(file)
-                self._has_dumps = bool(self._dumps.names)
+            if file.may_hold_a_report and self._dumps.take_report_from(file):
+                self._dump_names.append(name)
             yield file
 
     def part(self, case: Case) -> ReportPart:
         """What the files show, with advice for `case`."""
         output = self.logs.part(case)
-        hang = self._hang(output, case) if self._has_dumps or self.logs.has_hang_traces else None
+        hang = self._hang(output, case) if self._dump_names or self.logs.has_hang_traces else None
         if hang is None:
             return replace(output, complete=output.complete and self.logs.shows_an_outcome)
 
         from ddpdoctor.ranks.report import fold_hang_into
 
-        if self._has_dumps:
-            names = self._dumps.names
+        if names := self._dump_names:
             dumps = names[0] if len(names) == 1 else f"{len(names)} dumps and reports"
             output += ReportPart(untested=tuple(self._dumps.passed_over))
             output = replace(output, headline=(dumps, *(output if self.logs.parsed else hang).headline))

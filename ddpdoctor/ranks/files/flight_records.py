@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import re
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 
 from ddpdoctor.model.frames import Frame
 from ddpdoctor.model.ranks import Collective, GroupProgress
@@ -20,8 +21,10 @@ HAS_ONE_SHAPE = re.compile(
 def progress_in(dump: Mapping[str, Any]) -> tuple[GroupProgress, ...]:
     """How far a rank has got in each process group. A malformed dump raises KeyError, TypeError or ValueError."""
     by_group: dict[str, list[Mapping[str, Any]]] = {}
-    for entry in _collectives(dump):
-        by_group.setdefault(_group_of(entry), []).append(entry)
+    for entry in dump.get("entries", ()):
+        # Every rank of a group numbers its collectives alike, but not its sends and receives.
+        if not (entry.get("is_p2p") or re.match("send|recv|coalesced", _name(entry))):
+            by_group.setdefault(_group_of(entry), []).append(entry)
     return tuple(_progress(group, entries) for group, entries in sorted(by_group.items()))
 
 
@@ -51,13 +54,6 @@ def uses_nccl(dump: Mapping[str, Any]) -> bool:
     return any(str(entry["profiling_name"]).startswith("nccl") for entry in dump.get("entries", ()))
 
 
-def _collectives(dump: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """The entries that every rank of a group numbers alike, which sends and receives are not."""
-    for entry in dump.get("entries", ()):
-        if not (entry.get("is_p2p") or re.match("send|recv|coalesced", _name(entry))):
-            yield entry
-
-
 def _progress(group: str, entries: list[Mapping[str, Any]]) -> GroupProgress:
     first_pending = next((index for index, entry in enumerate(entries) if not _has_finished(entry)), None)
     middle = len(entries) if first_pending is None else first_pending
@@ -77,17 +73,10 @@ def _collective(entry: Mapping[str, Any]) -> Collective:
     name, shape = _name(entry), ""
     if HAS_ONE_SHAPE.match(name):
         dtypes = [str(dtype).lower() for dtype in entry.get("input_dtypes", ())]
-        sizes = [_elements(dimensions) for dimensions in entry["input_sizes"]]
+        sizes = [math.prod(map(int, dimensions[:64])) for dimensions in entry["input_sizes"]]
         shape = f"{sum(sizes)} × {'/'.join(dict.fromkeys(dtypes)) or 'element'}"
     users = users_frames(_stack(entry))
     return Collective(_number(entry), name, shape, users[-1].location if users else None)
-
-
-def _elements(sizes: list[int]) -> int:
-    product = 1
-    for size in sizes[:64]:
-        product *= int(size)
-    return product
 
 
 def _name(entry: Mapping[str, Any]) -> str:

@@ -40,7 +40,6 @@ class HangFiles:
     """Takes in such files one by one."""
 
     def __init__(self) -> None:
-        self.names: list[str] = []
         self.passed_over: list[str] = []
         self._reports: list[RankStates] = []
         self._flights: list[FlightDump] = []
@@ -55,7 +54,6 @@ class HangFiles:
         name, data = file.name, file.start(MAX_WHOLE_BYTES)
         if len(data) > MAX_WHOLE_BYTES:
             raise UsageError(f"{name} is larger than the {MAX_WHOLE_BYTES >> 20} MiB that a dump or a report may be")
-        self.names.append(name)
         text = "" if file.kind is Kind.PICKLE else data.decode("utf-8-sig", "replace")
         try:
             document = (file.document or json.loads(text)) if text else load_plain(data)
@@ -74,15 +72,15 @@ class HangFiles:
         except MALFORMED as error:
             raise UsageError(f"{name} is no dump of torch's flight recorder or of py-spy, or is damaged") from error
 
-    def take_report_from(self, log: Input) -> None:
-        """If a log holds a report on a job's ranks, take that in, and leave the log its other lines."""
+    def take_report_from(self, log: Input) -> bool:
+        """Take in a report on a job's ranks, and leave the log its other lines. Return whether the log holds one."""
         start = log.start(MAX_REPORT_BYTES)
         try:
             self._read_report(log.name, start.decode(errors="replace"))
         except UsageError:
-            return
-        self.names.append(log.name)
+            return False
         log.replace_start(re.sub(LINE_OF_A_REPORT, b"", start))
+        return True
 
     def parts(self) -> Iterator[RankStates]:
         """Yield the records that each kind of file comes to."""

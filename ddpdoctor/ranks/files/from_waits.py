@@ -116,10 +116,8 @@ def _ranks_in_sight(log: ParsedLog) -> range:
     """The ranks that write to this log. Those of one node are consecutive, and no node starts at rank 1."""
     named = FILE_OF_A_RANK.search(os.path.basename(log.name))
     lowest, highest = log.numbering.lowest, min(log.numbering.highest, MAX_RANKS)
-    if named and highest < 0:
-        return range(int(named[1]), int(named[1]) + 1)
     if highest < 0:
-        return range(0)
+        return range(int(named[1]), int(named[1]) + 1) if named else range(0)
     if lowest == 1 and (highest > 1 or log.launcher.first_exit):
         lowest = 0
     return range(lowest, max(highest, lowest + len(log.launcher.terminated)) + 1)
