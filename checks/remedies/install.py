@@ -61,16 +61,13 @@ class TorchNeed(SharedFix):
         same = _same_wheel_again(needs)
         if same:
             return Remedy(self.summary, steps=(*_also_fixes(code, list(asked)), *same))
-        machine = _machine_for(needs)
+        details = {name: value for need in needs for name, value in need.case.details.items()}
+        machine = machine_of(replace(needs[0].case, details=details))  # From what any of the findings knows of it.
         cuda = any(need.cuda for need in needs) or _has_nvidia_gpus(self.case) is not False
         unlisted = next(_beyond_the_tables(self.case, machine, cuda), None)
         if unlisted:
             crash = [Step(f"On Windows, {CRASH}.")] if cuda and machine.system == "Windows" else []
             return Remedy(self.summary, steps=(Step(f"{unlisted}, so take the command from {SELECTOR}"), *crash))
-        return self._from_the_tables(code, asked, machine, cuda)
-
-    def _from_the_tables(self, code: str, asked: Mapping[str, TorchNeed], machine: Machine, cuda: bool) -> Remedy:
-        needs = list(asked.values())
         wheel = _choose(needs, machine, cuda)
         if wheel is None or not self.accepts(wheel.series):
             others = [other for other, need in asked.items() if other != code and not need.has_workaround]
@@ -166,24 +163,15 @@ def _has_nvidia_gpus(case: Case) -> bool | None:
     return False if case.system == "Darwin" or "+cpu" in installed else None
 
 
-def _machine_for(needs: Sequence[TorchNeed]) -> Machine:
-    """Describe the machine from what any of the findings knows of it."""
-    details = {name: value for need in needs for name, value in need.case.details.items()}
-    return machine_of(replace(needs[0].case, details=details))
-
-
-def _installed(needs: Sequence[TorchNeed]) -> Version:
-    return next(filter(None, (need.case.release("torch") for need in needs)), ())
-
-
 def _choose(needs: Sequence[TorchNeed], machine: Machine, cuda: bool) -> Wheel | None:
     """Return the best wheel that meets all needs, or else those without a workaround, if possible for this Python."""
     essential = [need for need in needs if not need.has_workaround] or needs
+    installed = next(filter(None, (need.case.release("torch") for need in needs)), ())
     kinds = [_candidates(machine, cuda)]
     if machine.system == "Windows" and _has_nvidia_gpus(needs[0].case) is None and not any(n.cuda for n in needs):
         kinds.append(wheels(cuda=False))  # With a warning that this is only for a job on CPUs.
     found = (
-        best_wheel((wheel for wheel in kind if all(n.accepts(wheel.series) for n in met)), where, _installed(needs))
+        best_wheel((wheel for wheel in kind if all(n.accepts(wheel.series) for n in met)), where, installed)
         for kind in kinds
         for where in (machine, machine._replace(python=()))
         for met in (needs, essential)

@@ -60,13 +60,13 @@ def steps_with_another_python(case: Case, install: Install, python: str, name: s
     command = case.shell.command
     if _is_a_project(case):
         move = {
-            "uv": (_tool(case, "python", "pin", python),),
-            "poetry": (_tool(case, "env", "use", python),),
-            "pdm": (_tool(case, "use", python),),
-            "pixi": (_tool(case, "add", f"python={python}"),),
+            "uv": ("python", "pin", python),
+            "poetry": ("env", "use", python),
+            "pdm": ("use", python),
+            "pixi": ("add", f"python={python}"),
         }
         text = f"Let the project require Python {python}, and move it there:"
-        return (Step(text, move[case.installer]), *install_steps(case, install))
+        return (Step(text, (_tool(case, *move[case.installer]),)), *install_steps(case, install))
     if case.installer == "uv":
         make = command("uv", "venv", "--python", python, name)
         return (Step("Make a new environment:", (make,)), *install_steps(replace(case, python=name), install))

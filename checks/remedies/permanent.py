@@ -12,7 +12,7 @@ from typing import Iterator, Sequence
 from ddpdoctor import Case, Firing, Step
 from ddpdoctor.scan import PythonSource
 
-from .edits import EditedFile, TextEdit, Unsafe, has_unpacking
+from .edits import EditedFile, Unsafe, has_unpacking, scope_of
 from .frameworks import IF_LAUNCHED, Framework, backend_settings, framework_called, gloo_steps_for
 from .install import upgrade_torch
 from .rendezvous import file_store
@@ -42,7 +42,8 @@ def edit_the_code(case: Case, fired: Sequence[Firing]) -> Iterator[Step]:
                 raise Unsafe
             path = firing.location.path
             file = files[path] = files.get(path) or EditedFile.read(path)
-            file.accept(_edits(case, file, firing, firing.location.line, gloo))
+            with file.all_or_none():
+                _edit(case, file, firing, firing.location.line, gloo)
         except Unsafe:
             in_words += _in_words(case, firing, gloo)
         has_chosen_gloo = has_chosen_gloo or "backend" in firing.details
@@ -70,25 +71,28 @@ def _follows_the_default_group(firing: Firing) -> bool:
     return firing.call == "barrier" and bool(firing.through)
 
 
-def _edits(case: Case, file: EditedFile, firing: Firing, line: int, gloo: str) -> Iterator[TextEdit]:
+def _edit(case: Case, file: EditedFile, firing: Firing, line: int, gloo: str) -> None:
     if firing.through:
         framework = framework_called(firing)
         if framework is None or firing.call != "init_process_group" or _needs_a_file(firing):
             raise Unsafe
-        yield from _switch_the_framework(case, file, framework)
+        _switch_the_framework(case, file, framework)
     elif firing.called == MESH and firing.call == "init_process_group":
-        yield from _make_the_group_first(file, file.call_at(line, "init_device_mesh", "DeviceMesh"))
+        _make_the_group_first(file, file.call_at(line, "init_device_mesh", "DeviceMesh"))
     elif firing.call == "ProcessGroupNCCL":
-        yield from _make_options_only_with_nccl(file, line)
+        _make_options_only_with_nccl(file, line)
     elif firing.call == "is_nccl_available":
-        yield _accept_gloo_too(file, file.call_at(line, firing.call))
+        _accept_gloo_too(file, file.call_at(line, firing.call))
     elif firing.call == "TCPStore":
         call = file.call_at(line, firing.call)
-        yield file.set_argument(call, "use_libuv", 8, "False", firing.details["given"])
+        file.set_argument(call, "use_libuv", 8, "False", firing.details["given"])
     elif _needs_a_file(firing):
-        yield from _use_a_file_store(case, file, file.call_at(line, firing.call), firing)
+        given, from_variables = firing.details["given"], firing.details["from_variables"]
+        if {"rank", "world_size"} - {*given, *from_variables}:  # It is part of the old URL.
+            raise Unsafe
+        use_a_file_store(file, file.call_at(line, firing.call), f'"{file_store(case)}"', from_variables, given)
     else:
-        yield from _use_gloo(file, file.call_at(line, firing.call), firing, gloo)
+        _use_gloo(file, file.call_at(line, firing.call), firing, gloo)
 
 
 def _dist_at(file: EditedFile, call: ast.Call) -> str | None:
@@ -98,7 +102,7 @@ def _dist_at(file: EditedFile, call: ast.Call) -> str | None:
     return file.name_for(DIST, call)
 
 
-def _use_gloo(file: EditedFile, call: ast.Call, firing: Firing, gloo: str) -> Iterator[TextEdit]:
+def _use_gloo(file: EditedFile, call: ast.Call, firing: Firing, gloo: str) -> None:
     """Name Gloo, and leave out what only NCCL takes, where there is no NCCL."""
     values = {"backend": gloo} if "backend" in firing.details else {}
     dist, given = _dist_at(file, call), firing.details["given"]
@@ -110,61 +114,57 @@ def _use_gloo(file: EditedFile, call: ast.Call, firing: Firing, gloo: str) -> It
         if isinstance(node, (ast.IfExp, ast.NamedExpr)):
             written = f"({written})"
         choice = f"{written} if {dist}.{as_written} else {value}" if dist else value
-        yield file.set_argument(call, name, position, choice, given)
+        file.set_argument(call, name, position, choice, given)
 
 
-def _use_a_file_store(case: Case, file: EditedFile, call: ast.Call, firing: Firing) -> Iterator[TextEdit]:
+def use_a_file_store(
+    file: EditedFile, call: ast.Call, url: str, from_variables: Sequence[str], given: Sequence[str] = ()
+) -> None:
     """Give the call a file, and the rank and world size that env:// would have read from the launcher's variables."""
-    positions, given = POSITIONS[firing.call], firing.details["given"]
-    yield file.set_argument(call, "init_method", positions["init_method"], f'"{file_store(case)}"', given)
-    for name in ("rank", "world_size"):
-        if name in firing.details["from_variables"]:
-            os, imports = file.imported("os", call)
-            yield from imports
-            yield file.set_argument(call, name, positions[name], f'int({os}.environ["{name.upper()}"])', given)
-        elif name not in given:  # It is part of the old URL.
-            raise Unsafe
+    positions = POSITIONS["init_process_group"]
+    file.set_argument(call, "init_method", positions["init_method"], url, given)
+    for name in sorted(from_variables):
+        os = file.imported("os", call)
+        file.set_argument(call, name, positions[name], f'int({os}.environ["{name.upper()}"])', given)
 
 
-def _make_the_group_first(file: EditedFile, call: ast.Call) -> Iterator[TextEdit]:
+def _make_the_group_first(file: EditedFile, call: ast.Call) -> None:
     """A DeviceMesh makes the default group, with no backend, only if there is none yet."""
-    dist, imports = file.imported(DIST, call)
-    yield from imports
-    yield file.insert_above(
-        file.statement_of(call),
+    dist = file.imported(DIST, call)
+    file.insert_above(
+        call,
         f"if not {dist}.is_nccl_available() and not {dist}.is_initialized():",
         f"    {dist}.init_process_group({GLOO_FOR_A_MESH})",
     )
 
 
-def _accept_gloo_too(file: EditedFile, call: ast.Call) -> TextEdit:
+def _accept_gloo_too(file: EditedFile, call: ast.Call) -> None:
     dist = _dist_at(file, call)
     if dist is None:
         raise Unsafe
     either = f"{file.source.segment(call)} or {dist}.is_gloo_available()"
-    return file.replace(call, either if isinstance(file.source.parents[call], ast.stmt) else f"({either})")
+    file.replace(call, either if isinstance(file.source.parents[call], ast.stmt) else f"({either})")
 
 
-def _make_options_only_with_nccl(file: EditedFile, line: int) -> Iterator[TextEdit]:
+def _make_options_only_with_nccl(file: EditedFile, line: int) -> None:
     """Put `options = ProcessGroupNCCL.Options()` under a condition, with the lines after it that set its attributes."""
     source, call = file.source, file.call_at(line, "ProcessGroupNCCL.Options")
     parent, dist = source.parents[call], file.name_for(DIST, call)
     if dist is None:
         raise Unsafe
     if _is_pg_options(parent):
-        yield file.replace(call, f"{source.segment(call)} if {dist}.is_nccl_available() else None")
+        file.replace(call, f"{source.segment(call)} if {dist}.is_nccl_available() else None")
         return
     if not (isinstance(parent, ast.Assign) and len(parent.targets) == 1 and isinstance(parent.targets[0], ast.Name)):
         raise Unsafe
     name = parent.targets[0].id
     last = _last_to_set_an_attribute(source, parent, name)
-    scopes = (outer for outer, _ in source.ancestors(parent) if isinstance(outer, (ast.FunctionDef, ast.Module)))
-    uses = (node for node in ast.walk(next(scopes)) if isinstance(node, ast.Name) and node.id == name)
+    uses = (node for node in ast.walk(scope_of(source, parent)) if isinstance(node, ast.Name) and node.id == name)
     block = range(parent.lineno, (last.end_lineno or 0) + 1)
     if not all(use.lineno in block or _is_pg_options(source.parents[use]) for use in uses):
         raise Unsafe
-    yield file.insert_above(parent, f"{name} = None", f"if {dist}.is_nccl_available():")
-    yield from file.indent(parent, last)
+    file.insert_above(parent, f"{name} = None", f"if {dist}.is_nccl_available():")
+    file.indent(parent, last)
 
 
 def _last_to_set_an_attribute(source: PythonSource, first: ast.stmt, name: str) -> ast.stmt:
@@ -182,7 +182,7 @@ def _is_pg_options(node: ast.AST) -> bool:
     return isinstance(node, ast.keyword) and node.arg == "pg_options"
 
 
-def _switch_the_framework(case: Case, file: EditedFile, framework: Framework) -> Iterator[TextEdit]:
+def _switch_the_framework(case: Case, file: EditedFile, framework: Framework) -> None:
     """Set the framework's own argument, if the file has just one call that takes it."""
     settings = list(backend_settings(case, framework))
     if len(settings) != 1 or settings[0].argument is None:
@@ -193,10 +193,9 @@ def _switch_the_framework(case: Case, file: EditedFile, framework: Framework) ->
         raise Unsafe
     (call,), value = calls, '"gloo"'
     if settings[0].needs_a_launcher:
-        os, imports = file.imported("os", call)
+        os = file.imported("os", call)
         value = IF_LAUNCHED.replace("os.", f"{os}.")
-        yield from imports
-    yield file.set_argument(call, name, position, value, given=[name] if has_unpacking(call) else [])
+    file.set_argument(call, name, position, value, given=[name] if has_unpacking(call) else [])
 
 
 def _in_words(case: Case, firing: Firing, gloo: str) -> Iterator[Step]:

@@ -7,7 +7,7 @@ import weakref
 from dataclasses import replace
 from typing import Any, Callable, TypeVar, cast
 
-from ddpdoctor import LOOPBACK, NO_LAUNCHER, Case, Change, Job, free_port, join_endpoint, port_is_taken, unused_file_url
+from ddpdoctor import LOOPBACK, NO_LAUNCHER, Case, Change, free_port, join_endpoint, port_is_taken, unused_file_url
 
 LASTING_PORTS = range(20000, 29400)
 """Below those that systems hand to outgoing connections, so that one stays free until the user takes it."""
@@ -53,13 +53,7 @@ def move_master(case: Case, address: str | None = None, port: int | None = None)
         return Change(init_method=str(replace(job.init, address=endpoint)))
     if job.rendezvous == "c10d" or "--rdzv-endpoint" in job.launcher_args:
         return Change(launcher_args={"--rdzv-endpoint": endpoint})
-    return _as_flags_or_variables(
-        job, {name: str(value) for name, value in (("addr", address), ("port", port)) if value}
-    )
-
-
-def _as_flags_or_variables(job: Job, moved: dict[str, str]) -> Change:
-    """Set the master's "addr" or "port" for a static rendezvous."""
+    moved = {name: str(value) for name, value in (("addr", address), ("port", port)) if value}
     variables = {f"MASTER_{name.upper()}": value for name, value in moved.items()}
     flags = {f"--master-{name}": value for name, value in moved.items()}
     if job.launcher_info.serves_store or job.started_by == "torchrun":

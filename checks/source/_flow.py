@@ -6,7 +6,8 @@ import ast
 from collections import defaultdict
 from typing import Iterable, NamedTuple
 
-from ddpdoctor.scan import PythonSource
+from ddpdoctor.scan import PythonSource, argument
+from ddpdoctor.scan.source import FUNCTIONS
 
 from ._rank_tests import MAY_TELL_RANKS_APART, RANKS, Rank, last_name, sources_of
 
@@ -30,18 +31,18 @@ class Reach(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A call, and who makes it."""
+    """A call, who makes it, and in which function."""
 
     call: ast.Call
     reach: Reach
+    function: Function
 
 
 class Function:
     """A function of the file, or its top level."""
 
-    def __init__(self, name: str, owner: str = "", parameters: Iterable[str] = ()) -> None:
-        self.name, self.owner, self.parameters = name, owner, tuple(parameters)
-        self.steps: list[Step] = []
+    def __init__(self, body: list[ast.stmt], reach: Reach, owner: str = "", parameters: Iterable[str] = ()) -> None:
+        self.body, self.reach, self.owner, self.parameters = body, reach, owner, tuple(parameters)
 
 
 class Flow:
@@ -49,17 +50,20 @@ class Flow:
 
     def __init__(self, source: PythonSource) -> None:
         self.source = source
-        self.functions = [Function("<module>")]
+        self.functions = [Function(source.tree.body, Reach())]
+        self.steps_in: dict[Function, list[Step]] = defaultdict(list)
         self.bindings: dict[str, list[ast.expr]] = defaultdict(list)
         self._by_name: dict[tuple[str, str], list[Function]] = defaultdict(list)
         self._exits: list[tuple[ast.stmt, Reach]] = []
-        bodies = [(self.functions[0], source.tree.body, Reach())]
-        self._declare(source.tree, "", bodies)
-        for self._function, body, reach in bodies:
-            self._block(body, reach)
+        self._declare(source.tree, "")
+        for function in self.functions:
+            self._function = function
+            self._block(function.body, function.reach)
+        self.steps = [step for steps in self.steps_in.values() for step in steps]
 
-    def callee(self, call: ast.Call, caller: Function) -> Function | None:
+    def callee(self, step: Step) -> Function | None:
         """The file's own function that the call runs, if it is clear which."""
+        call, _, caller = step
         name = last_name(call.func)
         keys = [("", name), (name, "__init__")]
         if isinstance(call.func, ast.Attribute):
@@ -71,26 +75,26 @@ class Flow:
 
     def started(self, call: ast.Call) -> Function | None:
         """The file's own function that the call spawns as the ranks."""
-        if last_name(call.func) not in ("spawn", "start_processes"):
+        given = argument(call, "fn", 0)
+        if not given or last_name(call.func) not in ("spawn", "start_processes"):
             return None
-        given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "fn")]
-        return next((function for node in given for function in self._by_name.get(("", last_name(node)), ())), None)
+        return next(iter(self._by_name.get(("", last_name(given)), ())), None)
 
     def may_differ(self, *expressions: ast.expr) -> bool:
         """Whether one of the expressions is made from something that may not be the same on every rank."""
         names = (name for expression in expressions for name in sources_of(expression, self.bindings))
         return any(map(MAY_TELL_RANKS_APART.search, names))
 
-    def _declare(self, parent: ast.AST, owner: str, bodies: list[tuple[Function, list[ast.stmt], Reach]]) -> None:
+    def _declare(self, parent: ast.AST, owner: str) -> None:
         """Note the functions and the assignments among the statements under `parent`."""
         for field in ("body", "orelse", "handlers", "finalbody", "cases"):
             for node in getattr(parent, field, ()):
-                if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+                if isinstance(node, FUNCTIONS):
                     names = (given.arg for given in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs))
-                    function = Function(node.name, owner, (name for name in names if name not in ("self", "cls")))
+                    parameters = (name for name in names if name not in ("self", "cls"))
+                    function = Function(node.body, _who_enters(node.decorator_list), owner, parameters)
                     self.functions.append(function)
                     self._by_name[owner if isinstance(parent, ast.ClassDef) else "", node.name].append(function)
-                    bodies.append((function, node.body, _who_enters(node.decorator_list)))
                 elif isinstance(node, ast.Assign):
                     self._bind(node.targets, node.value)
                 elif isinstance(node, (ast.AnnAssign, ast.AugAssign)):
@@ -98,7 +102,7 @@ class Flow:
                 elif isinstance(node, ast.With):
                     for item in node.items:
                         self._bind(filter(None, [item.optional_vars]), item.context_expr)
-                self._declare(node, node.name if isinstance(node, ast.ClassDef) else owner, bodies)
+                self._declare(node, node.name if isinstance(node, ast.ClassDef) else owner)
 
     def _bind(self, targets: Iterable[ast.expr], value: ast.expr | None) -> None:
         for target in targets:
@@ -126,7 +130,7 @@ class Flow:
 
     def _statement(self, node: ast.stmt, reach: Reach) -> frozenset[int]:
         """Walk one statement, and return the ranks that can get past it."""
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+        if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             return reach.ranks
         for child in ast.iter_child_nodes(node):
             if isinstance(child, (ast.expr, ast.withitem)):
@@ -174,7 +178,7 @@ class Flow:
                 pending += [(node.values[0], here), *((operand, rest) for operand in node.values[1:])]
             elif here.ranks and not isinstance(node, (ast.Name, ast.Constant, ast.Lambda)):
                 if isinstance(node, ast.Call):
-                    self._function.steps.append(Step(node, here))
+                    self.steps_in[self._function].append(Step(node, here, self._function))
                 pending += [(child, here) for child in ast.iter_child_nodes(node)]
 
     def _branches(self, test: ast.expr, reach: Reach) -> tuple[Reach, Reach]:
@@ -183,10 +187,8 @@ class Flow:
         outcomes = {rank: Rank(rank, self.bindings, guesses=True).passes(test) for rank in everyone}
         is_open = None in outcomes.values()
         doubted = frozenset() if is_open else reach.may_have_left  # An open test may hold only where they have stayed.
-        is_sure = reach.is_sure and not is_open
-        is_sure = is_sure and all(
-            Rank(rank, self.bindings, guesses=False).passes(test) is not None for rank in outcomes
-        )
+        without_guesses = (Rank(rank, self.bindings, guesses=False).passes(test) for rank in everyone)
+        is_sure = reach.is_sure and not is_open and None not in without_guesses
 
         def branch(excluded: bool) -> Reach:
             ranks = frozenset(rank for rank, outcome in outcomes.items() if outcome is not excluded)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-import functools
 from typing import Iterator
 
 from ddpdoctor import Case
 from ddpdoctor.scan import Place, PythonSource, argument, text_of
 
 from ..facts.torch_build import TorchBuild
-from ..remedies.edits import EditedFile, TextEdit, Unsafe
+from ..remedies.edits import EditedFile, Unsafe
 from ._guards import is_guarded
 from ._has_nccl import ONLY_WITHOUT_NCCL, nccl_test
 from ._places import Fault
@@ -35,11 +34,11 @@ def left_to_a_framework(source: PythonSource, case: Case, fault: Fault) -> Itera
         return
     if (case.release("deepspeed") or FIRST_DEEPSPEED_THAT_ASKS) < FIRST_DEEPSPEED_THAT_ASKS:
         for call in source.calls("deepspeed.init_distributed"):
-            if not _may_give(call, "dist_backend", 0) and not is_guarded(source, call, case, "gloo"):
-                edit = functools.partial(_adding, call, "dist_backend", '"nccl"')
-                yield fault.edited(source, call.lineno, edit, f'pass dist_backend="gloo", {ONLY_WITHOUT_NCCL}.')
+            if not _may_give(call, "dist_backend", 0) and not is_guarded(source, call, case):
+                advice = f'pass dist_backend="gloo", {ONLY_WITHOUT_NCCL}.'
+                yield fault.edited(source, call, advice, _adding, "dist_backend", '"nccl"')
     for call in source.calls("Trainer", "Fabric", "DDPStrategy"):
-        if "lightning" in source.name_of(call.func) and not is_guarded(source, call, case, "gloo"):
+        if "lightning" in source.name_of(call.func) and not is_guarded(source, call, case):
             yield from _in_lightning(source, call, case, fault)
 
 
@@ -50,17 +49,16 @@ def _in_lightning(source: PythonSource, call: ast.Call, case: Case, fault: Fault
         return
     if name.endswith("DDPStrategy"):
         if not _may_give(call, "process_group_backend"):
-            edit = functools.partial(_adding, call, "process_group_backend", "None")
-            yield fault.edited(source, call.lineno, edit, f"pass {GLOO}, {ONLY_WITHOUT_NCCL}.")
+            advice = f"pass {GLOO}, {ONLY_WITHOUT_NCCL}."
+            yield fault.edited(source, call, advice, _adding, "process_group_backend", "None")
     elif _runs_ddp_on_gpus(call):
         # Up to 1.4 the strategy was called the accelerator.
-        if (lightning and lightning < FIRST_WITH_STRATEGIES) or text_of(argument(call, "accelerator")).startswith(
-            "ddp"
-        ):
-            edit, advice = functools.partial(_setting_the_variable, call), f"set {BACKEND_VARIABLE}=gloo before this"
+        names_an_accelerator = text_of(argument(call, "accelerator")).startswith("ddp")
+        if (lightning and lightning < FIRST_WITH_STRATEGIES) or names_an_accelerator:
+            edit, advice = _setting_the_variable, f"set {BACKEND_VARIABLE}=gloo before this"
         else:
-            edit, advice = functools.partial(_with_a_strategy, call), f"pass strategy=DDPStrategy({GLOO})"
-        yield fault.edited(source, call.lineno, edit, f"{advice}, {ONLY_WITHOUT_NCCL}.")
+            edit, advice = _with_a_strategy, f"pass strategy=DDPStrategy({GLOO})"
+        yield fault.edited(source, call, f"{advice}, {ONLY_WITHOUT_NCCL}.", edit)
 
 
 def _runs_ddp_on_gpus(call: ast.Call) -> bool:
@@ -80,19 +78,16 @@ def _is_several(devices: ast.expr | None) -> bool:
     return isinstance(devices, ast.Constant) and isinstance(devices.value, int) and devices.value > 1
 
 
-def _adding(call: ast.Call, name: str, default: str, file: EditedFile) -> list[TextEdit]:
-    has_nccl, imports = nccl_test(file, call)
-    return [*imports, file.set_argument(call, name, None, f'{default} if {has_nccl} else "gloo"')]
+def _adding(file: EditedFile, call: ast.Call, name: str, default: str) -> None:
+    file.set_argument(call, name, None, f'{default} if {nccl_test(file, call)} else "gloo"')
 
 
-def _setting_the_variable(call: ast.Call, file: EditedFile) -> list[TextEdit]:
-    os, os_import = file.imported("os", call)
-    has_nccl, torch_import = nccl_test(file, call)
-    lines = (f"if not {has_nccl}:", f'    {os}.environ["{BACKEND_VARIABLE}"] = "gloo"')
-    return [*os_import, *torch_import, file.insert_above(file.statement_of(call), *lines)]
+def _setting_the_variable(file: EditedFile, call: ast.Call) -> None:
+    os = file.imported("os", call)
+    file.insert_above(call, f"if not {nccl_test(file, call)}:", f'    {os}.environ["{BACKEND_VARIABLE}"] = "gloo"')
 
 
-def _with_a_strategy(call: ast.Call, file: EditedFile) -> list[TextEdit]:
+def _with_a_strategy(file: EditedFile, call: ast.Call) -> None:
     """Spell out the strategy that the call names. Which one it gets without a name differs by release."""
     strategy, name = argument(call, "strategy"), file.source.name_of(call.func)
     if strategy is None or text_of(strategy) not in STRATEGY_ARGUMENTS:
@@ -100,11 +95,9 @@ def _with_a_strategy(call: ast.Call, file: EditedFile) -> list[TextEdit]:
     package = name.partition(".")[0]
     if package == "lightning":
         package += ".fabric" if "Fabric" in name else ".pytorch"
-    strategies, imports = file.imported(f"{package}.strategies", call)
-    has_nccl, torch_import = nccl_test(file, call)
+    strategies = file.imported(f"{package}.strategies", call)
     with_gloo = f"{strategies}.DDPStrategy({GLOO}{STRATEGY_ARGUMENTS[text_of(strategy)]})"
-    choice = f"{file.source.segment(strategy)} if {has_nccl} else {with_gloo}"
-    return [*imports, *torch_import, file.replace(strategy, choice)]
+    file.replace(strategy, f"{file.source.segment(strategy)} if {nccl_test(file, call)} else {with_gloo}")
 
 
 def _may_give(call: ast.Call, name: str, position: int | None = None) -> bool:

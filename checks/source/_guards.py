@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 import functools
 import re
-from typing import Iterable, Iterator
+from typing import Iterable, Sequence
 
 from ddpdoctor import Case
 from ddpdoctor.scan import PythonSource, text_of
 
 from ..facts.torch_build import TorchBuild
-from ..remedies.edits import FUNCTIONS
+from ..remedies.edits import scope_of
 from ._rank_tests import outcome_of
 
 ABOUT_THE_MACHINE = re.compile(
@@ -24,7 +24,7 @@ SYSTEM_NAMES = {
 }
 
 
-def is_guarded(source: PythonSource, node: ast.expr, case: Case, alternative: str) -> bool:
+def is_guarded(source: PythonSource, node: ast.expr, case: Case, alternative: str = "gloo") -> bool:
     """Whether the code would not use this node's value on this machine, or falls back from it.
 
     `alternative` is a pattern for the value that the code would choose in place of the node's.
@@ -33,12 +33,12 @@ def is_guarded(source: PythonSource, node: ast.expr, case: Case, alternative: st
         if isinstance(parent, ast.Try) and child in parent.body and _mentions(parent.handlers, alternative):
             return True
         if isinstance(parent, (ast.If, ast.IfExp)) and child is not parent.test:
-            body, orelse = _as_list(parent.body), _as_list(parent.orelse)
-            outcome = _outcome(source, parent.test, case)
+            branches, outcome = _branches(parent), _outcome(source, parent.test, case)
+            needed = child in branches[True]
             if outcome is not None:
-                if outcome != (child in body):
+                if outcome != needed:
                     return True
-            elif _is_a_choice(source, parent.test) or _mentions(orelse if child in body else body, alternative):
+            elif _is_a_choice(source, parent.test) or _mentions(branches[not needed], alternative):
                 return True
     return _is_overruled(source, node, case, alternative)
 
@@ -46,26 +46,22 @@ def is_guarded(source: PythonSource, node: ast.expr, case: Case, alternative: st
 def _is_overruled(source: PythonSource, node: ast.expr, case: Case, alternative: str) -> bool:
     """Whether a branch on the machine may run here, and then chooses the alternative or leaves first."""
     enclosing = [parent for parent, _ in source.ancestors(node)]
-    scope = next((outer for outer in enclosing if isinstance(outer, FUNCTIONS)), source.tree)
     is_passed_on = isinstance(enclosing[0], ast.keyword) and enclosing[0].arg == "default"
     is_final = any(isinstance(outer, ast.Call) and "init" in source.name_of(outer.func) for outer in enclosing[:2])
-    choices = _choices_by_machine(source, source.tree if is_passed_on else scope)
-    for branch in _branches_that_may_run(source, [choice for choice in choices if choice not in enclosing], case):
-        counts = not is_final or any(isinstance(statement, ast.Return) for statement in branch)
-        if counts and _mentions(branch, alternative):
-            return True
+    for choice in _choices_by_machine(source, source.tree if is_passed_on else scope_of(source, node)):
+        for needed, branch in _branches(choice).items():
+            may_run = choice not in enclosing and _outcome(source, choice.test, case) in (needed, None)
+            counts = not is_final or any(isinstance(statement, ast.Return) for statement in branch)
+            if may_run and counts and _mentions(branch, alternative):
+                return True
     return False
 
 
-def _branches_that_may_run(
-    source: PythonSource, choices: list[ast.If | ast.IfExp], case: Case
-) -> Iterator[list[ast.AST]]:
-    for choice in choices:
-        outcome = _outcome(source, choice.test, case)
-        if outcome is not False:
-            yield _as_list(choice.body)
-        if outcome is not True:
-            yield _as_list(choice.orelse)
+def _branches(choice: ast.If | ast.IfExp) -> dict[bool, Sequence[ast.AST]]:
+    """What runs, by the outcome of the test."""
+    if isinstance(choice, ast.If):
+        return {True: choice.body, False: choice.orelse}
+    return {True: [choice.body], False: [choice.orelse]}
 
 
 @functools.lru_cache(maxsize=2)
@@ -116,7 +112,3 @@ def _variables_about_the_machine(source: PythonSource) -> set[str]:
 def _mentions(nodes: Iterable[ast.AST], pattern: str) -> bool:
     words = (text_of(inner) or getattr(inner, "attr", "") for node in nodes for inner in ast.walk(node))
     return any(re.fullmatch(pattern, word, re.IGNORECASE) for word in words)
-
-
-def _as_list(branch: ast.expr | list[ast.stmt]) -> list[ast.AST]:
-    return list(branch) if isinstance(branch, list) else [branch]

@@ -6,7 +6,7 @@ import ast
 
 from ddpdoctor.scan import PythonSource
 
-from ..remedies.edits import EditedFile, TextEdit, Unsafe
+from ..remedies.edits import EditedFile, Unsafe
 
 FUNCTION = "is_nccl_available"
 PACKAGES_THAT_NEED_TORCH = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "deepspeed"}
@@ -18,13 +18,14 @@ def imports_torch(source: PythonSource) -> bool:
     return any(name.partition(".")[0] in PACKAGES_THAT_NEED_TORCH for name in source.imports.values())
 
 
-def nccl_test(file: EditedFile, node: ast.expr) -> tuple[str, list[TextEdit]]:
-    """The call that asks for NCCL at this node, and the import that has to be added for it, if any."""
+def nccl_test(file: EditedFile, node: ast.expr) -> str:
+    """The call that asks for NCCL at this node. An import is added for it if need be."""
     name = file.name_for(f"torch.distributed.{FUNCTION}", node)
     if name:
-        return f"{name}()", []
+        return f"{name}()"
     statement = file.statement_of(node)
     is_in_a_class = isinstance(file.source.parents[statement], ast.ClassDef)  # The import would add an attribute.
     if is_in_a_class or not imports_torch(file.source) or file.uses_name(FUNCTION):
         raise Unsafe
-    return f"{FUNCTION}()", [file.insert_above(statement, f"from torch.distributed import {FUNCTION}")]
+    file.insert_above(statement, f"from torch.distributed import {FUNCTION}")
+    return f"{FUNCTION}()"

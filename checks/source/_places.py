@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import functools
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, NamedTuple
 
 from ddpdoctor import Problem
 from ddpdoctor.scan import Place, PythonSource, Severity
 
-from ..remedies.edits import EditedFile, TextEdit, Unsafe
+from ..remedies.edits import EditedFile, Unsafe
 
 
 @functools.lru_cache(maxsize=1)
 def _edited_file(source: PythonSource) -> EditedFile:
-    """The places of one file share it, since it indexes the whole file. No edit is accepted in it."""
+    """The places of one file share it, since it indexes the whole file."""
     return EditedFile(source)
 
 
@@ -28,17 +29,15 @@ class Fault(NamedTuple):
         """A place without an edit."""
         return Place(self.problem, self.severity, line, None, self.reason, advice=advice)
 
-    def becomes(self, line: int, text: str) -> Place:
-        """A place with another text for its line."""
-        return Place(self.problem, self.severity, line, (text,), self.reason)
-
     def edited(
-        self, source: PythonSource, line: int, edit: Callable[[EditedFile], Sequence[TextEdit]], advice: str
+        self, source: PythonSource, node: ast.expr, advice: str, edit: Callable[..., None], *more: object
     ) -> Place:
-        """A place with what `edit` gives, or with the advice if that raises Unsafe."""
+        """A place with what `edit(file, node, *more)` makes of its lines, or with the advice if that raises Unsafe."""
+        file = _edited_file(source)
+        file.edits.clear()
         try:
-            file = _edited_file(source)
-            first, last, replacement = file.lines_with(edit(file))
+            edit(file, node, *more)
+            first, last, replacement = file.changed_lines()
         except Unsafe:
-            return self.in_words(line, advice)
+            return self.in_words(node.lineno, advice)
         return Place(self.problem, self.severity, first, replacement, self.reason, last, advice)

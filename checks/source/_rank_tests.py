@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 import re
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from ddpdoctor.scan import text_of
 
@@ -81,55 +81,55 @@ def outcome_of(operation: ast.boolop, operands: list[bool | None]) -> bool | Non
     return None if None in operands else not decisive
 
 
-class Rank:
+class Rank(NamedTuple):
     """One rank of the job.
 
     With `guesses`, it takes names such as `rank`, `is_main_process` and `distributed` for what they usually mean.
     Without, it knows only what comes from torch or the launcher.
     """
 
-    def __init__(self, number: int, bindings: Bindings, *, guesses: bool) -> None:
-        self.number, self.bindings, self.guesses = number, bindings, guesses
+    number: int
+    bindings: Bindings
+    guesses: bool
+    steps_back: int = 0
+    """How many assignments were followed to get here."""
 
-    def passes(self, test: ast.expr, steps_back: int = 0) -> bool | None:
+    def passes(self, test: ast.expr) -> bool | None:
         """Whether the condition holds on this rank, or None if the text doesn't tell."""
-        value = self._value(test, steps_back)
+        value = self._value(test)
         return None if value is UNKNOWN else bool(value)
 
-    def _value(self, node: ast.expr, steps_back: int) -> Any:
+    def _value(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Constant):
             return node.value
         if isinstance(node, ast.BoolOp):
-            outcome = outcome_of(node.op, [self.passes(operand, steps_back) for operand in node.values])
+            outcome = outcome_of(node.op, [self.passes(operand) for operand in node.values])
             return UNKNOWN if outcome is None else outcome
         if isinstance(node, (ast.Tuple, ast.List, ast.Set)):
-            items = [self._value(item, steps_back) for item in node.elts]
+            items = [self._value(item) for item in node.elts]
             return UNKNOWN if UNKNOWN in items else items
         if isinstance(node, ast.UnaryOp):
-            return self._negated(node, steps_back)
+            value = self._value(node.operand)
+            if isinstance(node.op, ast.Not) and value is not UNKNOWN:
+                return not value
+            return -value if isinstance(node.op, ast.USub) and isinstance(value, int) else UNKNOWN
         if isinstance(node, ast.BinOp):
-            return self._calculated(node, steps_back)
+            return self._calculated(node)
         if isinstance(node, ast.Compare):
-            return self._compared(node, steps_back)
-        return self._named(node, steps_back)
+            return self._compared(node)
+        return self._named(node)
 
-    def _negated(self, node: ast.UnaryOp, steps_back: int) -> Any:
-        value = self._value(node.operand, steps_back)
-        if isinstance(node.op, ast.Not) and value is not UNKNOWN:
-            return not value
-        return -value if isinstance(node.op, ast.USub) and isinstance(value, int) else UNKNOWN
-
-    def _calculated(self, node: ast.BinOp, steps_back: int) -> Any:
-        left, right = self._value(node.left, steps_back), self._value(node.right, steps_back)
+    def _calculated(self, node: ast.BinOp) -> Any:
+        left, right = self._value(node.left), self._value(node.right)
         if isinstance(node.op, ast.Mod) and self.guesses and RANK.fullmatch(last_name(node.left)):
             return left  # As in `rank % gpus_per_node`.
         is_difference = isinstance(node.op, ast.Sub) and isinstance(left, int) and isinstance(right, int)
         return left - right if is_difference else UNKNOWN
 
-    def _compared(self, node: ast.Compare, steps_back: int) -> Any:
+    def _compared(self, node: ast.Compare) -> Any:
         if last_name(node.left) == "__name__":
             return isinstance(node.ops[0], ast.Eq)
-        left, right = self._value(node.left, steps_back), self._value(node.comparators[0], steps_back)
+        left, right = self._value(node.left), self._value(node.comparators[0])
         if len(node.ops) > 1 or left is UNKNOWN or right is UNKNOWN:
             return UNKNOWN
         if isinstance(right, str) and right.isdecimal():
@@ -139,7 +139,7 @@ class Rank:
         except TypeError:
             return UNKNOWN
 
-    def _named(self, node: ast.expr, steps_back: int) -> Any:
+    def _named(self, node: ast.expr) -> Any:
         written = last_name(node)
         name = written.lower().lstrip("_")
         if written in SURE_RANKS and isinstance(node, (ast.Call, ast.Subscript)):
@@ -157,12 +157,10 @@ class Rank:
         if name in ("is_initialized", "is_available") and re.search("'(?:dist|distributed)'", ast.dump(node)):
             return True
         assigned = self.bindings.get(written, ())
-        if len(assigned) == 1 and steps_back < MAX_STEPS_BACK and not isinstance(node, ast.Call):
+        if len(assigned) == 1 and self.steps_back < MAX_STEPS_BACK and not isinstance(node, ast.Call):
             # What is the same on every rank may be a default, which the user can change.
-            values = {
-                rank: Rank(rank, self.bindings, guesses=self.guesses)._value(assigned[0], steps_back + 1)
-                for rank in RANKS
-            }
+            back = self._replace(steps_back=self.steps_back + 1)
+            values = {rank: back._replace(number=rank)._value(assigned[0]) for rank in RANKS}
             if values[0] != values[1]:
                 return values[self.number]
         return UNKNOWN

@@ -7,10 +7,10 @@ import bisect
 import re
 from collections import defaultdict
 from functools import cached_property
-from typing import NamedTuple
 
 from ddpdoctor.scan import PythonSource, argument
 
+from ..remedies.edits import scope_of
 from ._rank_tests import last_name
 
 GIVES_BOOLS = ("bool", "BoolTensor", "any", "all", "isnan", "isinf", "isfinite", "eq", "ne", "gt", "ge", "lt", "le")
@@ -18,13 +18,6 @@ KEEPS_THE_DTYPE = ("cuda", "cpu", "clone", "detach", "contiguous", "view", "resh
 NAMES_A_DTYPE = r"\btorch\.(?:b?float\d*|u?int\d*|long|half|double|short|bool)\b|\bdtype\b"
 CHANGES_THE_STRIDES = ("t", "T", "mT", "transpose", "permute")
 SPLITS = ("chunk", "split", "unbind")
-
-
-class Assignments(NamedTuple):
-    """Those of one variable, in their order: the line and column where each ends, and its value."""
-
-    ends: list[tuple[int, int]]
-    values: list[ast.expr]
 
 
 class Tensors:
@@ -39,8 +32,9 @@ class Tensors:
             return isinstance(node, ast.Compare) or (isinstance(node, ast.Constant) and isinstance(node.value, bool))
         name = getattr(node.func, "attr", None) or last_name(node.func)
         given = argument(node, "dtype")
-        if given or (name in ("to", "type") and re.search(NAMES_A_DTYPE, self._arguments_of(node))):
-            return bool(re.search(r"\bbool\b", self.source.segment(given) if given else self._arguments_of(node)))
+        written = " ".join(map(self.source.segment, [given] if given else node.args))
+        if given or (name in ("to", "type") and re.search(NAMES_A_DTYPE, written)):
+            return bool(re.search(r"\bbool\b", written))
         if name in ("tensor", "as_tensor") and node.args:
             elements = getattr(node.args[0], "elts", node.args)
             return bool(elements) and all(map(self.is_bool, elements))
@@ -65,32 +59,19 @@ class Tensors:
             return is_across_rows or self.is_strided(node.func.value)
         return name in CHANGES_THE_STRIDES
 
-    def _arguments_of(self, call: ast.Call) -> str:
-        return " ".join(map(self.source.segment, call.args))
-
     def _value_of(self, node: ast.expr) -> ast.expr:
         if not isinstance(node, ast.Name):
             return node
-        ends, values = self._assignments[self._scope_of(node), node.id]
-        earlier = bisect.bisect_right(ends, (node.lineno, node.col_offset))
-        return values[earlier - 1] if earlier else node
+        assignments = self._assignments[scope_of(self.source, node), node.id]
+        earlier = bisect.bisect_left(assignments, (node.lineno, node.col_offset + 1))
+        return assignments[earlier - 1][2] if earlier else node
 
     @cached_property
-    def _assignments(self) -> dict[tuple[ast.AST, str], Assignments]:
-        """By function and variable."""
-        found: dict[tuple[ast.AST, str], Assignments] = defaultdict(lambda: Assignments([], []))
-        statements = [node for node in self.source.parents if isinstance(node, ast.Assign)]
-        for statement in sorted(statements, key=_end_of):
-            if isinstance(statement.targets[0], ast.Name):
-                ends, values = found[self._scope_of(statement), statement.targets[0].id]
-                ends.append(_end_of(statement))
-                values.append(statement.value)
+    def _assignments(self) -> dict[tuple[ast.AST, str], list[tuple[int, int, ast.expr]]]:
+        """By function and variable, in their order: the line and the column where each ends, and its value."""
+        found: dict[tuple[ast.AST, str], list[tuple[int, int, ast.expr]]] = defaultdict(list)
+        for node in self.source.parents:
+            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+                assignment = (node.end_lineno or 0, node.end_col_offset or 0, node.value)
+                bisect.insort(found[scope_of(self.source, node), node.targets[0].id], assignment)
         return found
-
-    def _scope_of(self, node: ast.AST) -> ast.AST:
-        scopes = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
-        return next(parent for parent, _ in self.source.ancestors(node) if isinstance(parent, scopes))
-
-
-def _end_of(statement: ast.stmt) -> tuple[int, int]:
-    return statement.end_lineno or 0, statement.end_col_offset or 0

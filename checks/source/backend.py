@@ -12,7 +12,7 @@ from ddpdoctor.scan import Place, PythonSource, Source, scan_rule, text_of
 
 from ..facts.torch_build import TorchBuild
 from ..pytorch.backends import NCCL_NOT_BUILT, SYSTEMS_WITHOUT_NCCL
-from ..remedies.edits import EditedFile, TextEdit, Unsafe
+from ..remedies.edits import EditedFile, Unsafe
 from ._frameworks_backend import left_to_a_framework
 from ._guards import is_guarded
 from ._has_nccl import imports_torch, nccl_test
@@ -58,9 +58,9 @@ def backend_exists(source: Source, case: Case) -> Iterator[Place]:
 def _named_in_python(source: PythonSource, case: Case, fault: Fault) -> Iterator[Place]:
     """Yield the place of each unguarded "nccl" that is given as a backend."""
     for node in _nodes_that_name_nccl(source):
-        if re.search(NAMES_A_BACKEND, _receiver(source, node)) and not is_guarded(source, node, case, "gloo"):
+        if re.search(NAMES_A_BACKEND, _receiver(source, node)) and not is_guarded(source, node, case):
             advice = GLOO_IN_CODE if imports_torch(source) else GLOO_IN_SETTINGS
-            yield fault.edited(source, node.lineno, functools.partial(_to_gloo, node), advice)
+            yield fault.edited(source, node, advice, _to_gloo)
 
 
 def _nodes_that_name_nccl(source: PythonSource) -> Iterator[ast.expr]:
@@ -75,11 +75,11 @@ def _nodes_that_name_nccl(source: PythonSource) -> Iterator[ast.expr]:
 def _only_for_nccl(source: PythonSource, case: Case, fault: Fault) -> Iterator[Place]:
     """Yield the places that would fail next, once the backend is Gloo."""
     for call in source.calls("ProcessGroupNCCL.Options") if "ProcessGroupNCCL" in source.text else ():
-        if not is_guarded(source, call, case, "gloo"):
+        if not is_guarded(source, call, case):
             yield fault.in_words(call.lineno, "make and pass these options only if dist.is_nccl_available().")
     build, (first, fixed) = case.facts.get(TorchBuild), BARRIER_REFUSES_DEVICE_IDS
     for call in source.calls("distributed.barrier") if build and first <= build.release < fixed else ():
-        if any(keyword.arg == "device_ids" for keyword in call.keywords) and not is_guarded(source, call, case, "gloo"):
+        if any(keyword.arg == "device_ids" for keyword in call.keywords) and not is_guarded(source, call, case):
             yield fault.in_words(call.lineno, "pass device_ids only on NCCL: this torch's Gloo refuses it.")
 
 
@@ -94,18 +94,14 @@ def _receiver(source: PythonSource, node: ast.AST) -> str:
     if isinstance(parent, ast.Dict) and node in parent.values:
         return text_of(parent.keys[parent.values.index(node)])
     if isinstance(parent, ast.arguments):
-        return _parameter_with_default(parent, node)
+        positional = zip(reversed([*parent.posonlyargs, *parent.args]), reversed(parent.defaults))
+        named = zip(parent.kwonlyargs, parent.kw_defaults)
+        return next(parameter.arg for parameter, default in (*positional, *named) if default is node)
     if isinstance(parent, ast.Return):
         return next((outer.name for outer, _ in source.ancestors(node) if isinstance(outer, ast.FunctionDef)), "")
     if isinstance(parent, ast.keyword):
         return _receiver_of_a_default(source, source.parents[parent]) if parent.arg == "default" else parent.arg or ""
     return _receiver_of_an_argument(source, parent, node) if isinstance(parent, ast.Call) else ""
-
-
-def _parameter_with_default(parameters: ast.arguments, default: ast.AST) -> str:
-    positional = zip(reversed([*parameters.posonlyargs, *parameters.args]), reversed(parameters.defaults))
-    named = zip(parameters.kwonlyargs, parameters.kw_defaults)
-    return next(parameter.arg for parameter, value in (*positional, *named) if value is default)
 
 
 def _receiver_of_an_argument(source: PythonSource, call: ast.Call, node: ast.AST) -> str:
@@ -123,17 +119,16 @@ def _receiver_of_a_default(source: PythonSource, call: ast.AST) -> str:
     return " ".join([*map(text_of, call.args), _receiver(source, call)]) if isinstance(call, ast.Call) else ""
 
 
-def _to_gloo(node: ast.expr, file: EditedFile) -> list[TextEdit]:
+def _to_gloo(file: EditedFile, node: ast.expr) -> None:
     """Put a choice in the node's place: NCCL where torch has it, and else Gloo."""
     written = file.source.segment(node)
     is_a_member = isinstance(node, ast.Attribute)  # Backend.NCCL
     gloo = re.sub("NCCL$", "GLOO", written) if is_a_member else NAMES_NCCL.sub("gloo", written)
     if gloo == written or "\n" in written:  # It is spelt in pieces, or with escapes.
         raise Unsafe
-    has_nccl, imports = nccl_test(file, node)
-    choice = f"{written} if {has_nccl} else {gloo}"
+    choice = f"{written} if {nccl_test(file, node)} else {gloo}"
     is_an_operand = isinstance(file.source.parents[node], (ast.IfExp, ast.BoolOp))
-    return [*imports, file.replace(node, f"({choice})" if is_an_operand else choice)]
+    file.replace(node, f"({choice})" if is_an_operand else choice)
 
 
 def _in_yaml(source: Source, fault: Fault) -> Iterator[Place]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import json
 import re
 from typing import Iterator
@@ -14,7 +13,8 @@ from ddpdoctor.scan import Place, PythonSource, Source, argument, scan_rule, tex
 from ..facts.torch_build import TorchBuild
 from ..network.init_method import MALFORMED_INIT_METHOD, RENDEZVOUS_HANDLER_MISSING
 from ..network.libuv import LIBUV_NOT_BUILT
-from ..remedies.edits import EditedFile, TextEdit, Unsafe, has_unpacking
+from ..remedies.edits import EditedFile, Unsafe, has_unpacking
+from ..remedies.permanent import POSITIONS, use_a_file_store
 from ..remedies.rendezvous import file_store
 from ._guards import is_guarded
 from ._places import Fault
@@ -28,8 +28,6 @@ INSPECTS_THE_URL = (
 IN_TEXT = rf"(?i)({URL_NAME}[\"']?(?:\s*[=:]\s*|\s+)[\"']?)(env|tcp)://([^\s\"']*)"
 USE_A_FILE = "use {}, and have init_process_group given its rank and world_size, which a file can't supply."
 PLAIN_ADDRESS = r"(?:[\w.:-]|\$\w+|\$\{\w+\}|%\w+%)*"
-FROM_THE_LAUNCHER = {"rank": 4, "world_size": 3}
-"""The parameters that env:// fills from the variables of the same names, with their positions."""
 LIBUV_BY_DEFAULT_ON_WINDOWS = ((2, 4), (2, 7))
 LAUNCHES = r"\btorchrun\b|torch\.distributed\.(?:run|launch)\b"
 AVOIDS_THE_LAUNCHERS_STORE = r"store_type=file|ddpdoctor run"
@@ -62,8 +60,7 @@ def _urls_in_python(source: PythonSource, case: Case, lacking: set[str], fault: 
         if call is None and (_scheme(node) == "env" or _inspects_its_url(source)):
             yield fault.in_words(node.lineno, USE_A_FILE.format(url))
         else:
-            edit = functools.partial(_to_a_file, url, node, call)
-            yield fault.edited(source, node.lineno, edit, USE_A_FILE.format(url))
+            yield fault.edited(source, node, USE_A_FILE.format(url), _to_a_file, url, call)
 
 
 def _urls_in_text(source: Source, url: str, fault: Fault) -> Iterator[Place]:
@@ -71,7 +68,8 @@ def _urls_in_text(source: Source, url: str, fault: Fault) -> Iterator[Place]:
         found = re.search(IN_TEXT, code)
         if found and found[2] == "tcp" and re.fullmatch(PLAIN_ADDRESS, found[3]) and not _inspects_its_url(source):
             line = source.lines[number - 1]
-            yield fault.becomes(number, line[: found.end(1)] + url + line[found.end() :])
+            with_a_file = line[: found.end(1)] + url + line[found.end() :]
+            yield Place(fault.problem, fault.severity, number, (with_a_file,), fault.reason)
         elif found:
             yield fault.in_words(number, USE_A_FILE.format(url))
 
@@ -81,27 +79,21 @@ def _inspects_its_url(source: Source) -> bool:
     return source.project.mentions(INSPECTS_THE_URL, "python")
 
 
-def _to_a_file(url: str, node: ast.expr, call: ast.Call | None, file: EditedFile) -> list[TextEdit]:
+def _to_a_file(file: EditedFile, node: ast.expr, url: str, call: ast.Call | None) -> None:
     """Move an init method to a file, with its query."""
     _, mark, query = text_of(node).partition("?")
     if node is not call and "?" in file.source.segment(node) and not mark:
         raise Unsafe
     quoted = json.dumps(url + mark + query, ensure_ascii=False)
     if call is None or _scheme(node) == "tcp":
-        return [file.replace(node, quoted)]
-    return _in_place_of_env(file, call, quoted, query)
-
-
-def _in_place_of_env(file: EditedFile, call: ast.Call, url: str, query: str) -> list[TextEdit]:
-    """Give a call the URL, and what env:// would have read from the launcher's variables."""
-    given = {name: argument(call, name, position) for name, position in FROM_THE_LAUNCHER.items()}
+        file.replace(node, quoted)
+        return
+    given = {name: argument(call, name, POSITIONS["init_process_group"][name]) for name in ("rank", "world_size")}
     # env:// takes -1 to mean the variable's value.
     if has_unpacking(call) or (any(given.values()) and re.search(r"= ?-1\b", file.source.text)):
         raise Unsafe
     missing = [name for name, value in given.items() if value is None and f"{name}=" not in query]
-    os, edits = file.imported("os", call) if missing else ("", [])
-    edits.append(file.set_argument(call, "init_method", 1, url))
-    return edits + [file.set_argument(call, name, None, f'int({os}.environ["{name.upper()}"])') for name in missing]
+    use_a_file_store(file, call, quoted, missing)
 
 
 @scan_rule("scan.init-url", cues=("init_process_group",), probes=("torch",))
@@ -116,11 +108,12 @@ def init_method_is_usable(source: Source, case: Case) -> Iterator[Place]:
         if call and re.fullmatch(r"[\w.-]+:\d+", text_of(node)):
             reason = "An address without tcp:// is no init method."
             fault = Fault(MALFORMED_INIT_METHOD, "error" if build else "warning", reason)
-            yield fault.edited(source, node.lineno, functools.partial(_with_tcp, node), "put tcp:// before it.")
+            with_tcp = repr(f"tcp://{text_of(node)}")
+            yield fault.edited(source, node, "put tcp:// before it.", EditedFile.replace, with_tcp)
         elif call and asks_for_libuv and _makes_a_tcp_store(source, node, case):
             reason = "The store that these calls make asks for libuv, which this torch lacks."
-            fault, edit = Fault(LIBUV_NOT_BUILT, "error", reason), functools.partial(_without_libuv, call)
-            yield fault.edited(source, call.lineno, edit, "set USE_LIBUV=0 before this.")
+            fault = Fault(LIBUV_NOT_BUILT, "error", reason)
+            yield fault.edited(source, call, "set USE_LIBUV=0 before this.", _without_libuv)
 
 
 @scan_rule(
@@ -148,14 +141,10 @@ def _makes_a_tcp_store(source: PythonSource, node: ast.expr, case: Case) -> bool
     return bool(is_tcp) and not is_guarded(source, node, case, "file:.*")
 
 
-def _with_tcp(node: ast.expr, file: EditedFile) -> list[TextEdit]:
-    return [file.replace(node, repr(f"tcp://{text_of(node)}"))]
-
-
-def _without_libuv(call: ast.Call, file: EditedFile) -> list[TextEdit]:
+def _without_libuv(file: EditedFile, call: ast.Call) -> None:
     """Set the variable before the call, which leaves the URL as the rest of the code expects it."""
-    os, imports = file.imported("os", call)
-    return [*imports, file.insert_above(file.statement_of(call), f'{os}.environ.setdefault("USE_LIBUV", "0")')]
+    os = file.imported("os", call)
+    file.insert_above(call, f'{os}.environ.setdefault("USE_LIBUV", "0")')
 
 
 def _init_methods(source: PythonSource) -> Iterator[tuple[ast.expr, ast.Call | None]]:
@@ -165,9 +154,10 @@ def _init_methods(source: PythonSource) -> Iterator[tuple[ast.expr, ast.Call | N
     """
     for call in source.calls("init_process_group"):
         given = argument(call, "init_method", 1)
+        may_be_handed_one = has_unpacking(call) and source.project.mentions("init_method")
         if given is not None:
             yield given, call
-        elif argument(call, "store") is None and not _is_handed_its_arguments(source, call):
+        elif argument(call, "store") is None and not may_be_handed_one:
             yield call, call
     for node in source.parents:
         if isinstance(node, ast.Assign) and re.search(NAMES_A_URL, source.segment(node.targets[0])):
@@ -176,11 +166,6 @@ def _init_methods(source: PythonSource) -> Iterator[tuple[ast.expr, ast.Call | N
         default = argument(call, "default")
         if default and re.search(NAMES_A_URL, " ".join(map(text_of, call.args))):
             yield default, None
-
-
-def _is_handed_its_arguments(source: PythonSource, call: ast.Call) -> bool:
-    """Whether a call may get its init method through * or **, in a project that names one somewhere."""
-    return has_unpacking(call) and source.project.mentions("init_method")
 
 
 def _scheme(node: ast.expr) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import re
 from typing import Iterator
 
@@ -11,7 +10,7 @@ from ddpdoctor import Case
 from ddpdoctor.scan import Place, PythonSource, Source, scan_rule, text_of
 
 from ..facts.torch_build import TorchBuild
-from ..remedies.edits import EditedFile, TextEdit, Unsafe
+from ..remedies.edits import EditedFile, Unsafe
 from ..training.process_start import LOCAL_RANK_ARG
 from ._places import Fault
 
@@ -31,32 +30,26 @@ def parser_takes_the_launchers_spelling(source: Source, case: Case) -> Iterator[
     passed, other = SPELLINGS if build and build.release < (2,) else SPELLINGS[::-1]
     flags = [flag for call in source.calls("add_argument", "add_option", "click.option") for flag in call.args]
     is_lenient = "parse_known_args" in source.text
-    if passed in map(text_of, flags) or _can_do_without(source, is_lenient):
+    if passed in map(text_of, flags) or (is_lenient and "LOCAL_RANK" in source.text):
         return
+    if not source.project.mentions(LEGACY_LAUNCH) and source.project.mentions(OTHER_LAUNCHERS, *SCRIPTS):
+        return  # The project's launchers pass no argument.
     torch = f"torch {build.version}" if build else "torch 2.0 and newer"
     fate = "ignores, so that every rank takes the default" if is_lenient else "rejects"
     reason = f"The torch.distributed.launch of {torch} passes {passed}, which a parser with only {other} {fate}."
     fault = Fault(LOCAL_RANK_ARG, "error" if build and _is_launched(source) else "warning", reason)
     for flag in flags:
         if text_of(flag) == other:
-            edit = functools.partial(_adding_the_spelling, flag, passed)
-            yield fault.edited(source, flag.lineno, edit, f"add {passed} as a second name of this option.")
+            yield fault.edited(source, flag, f"add {passed} as a second name of this option.", _add_spelling, passed)
 
 
-def _adding_the_spelling(flag: ast.expr, spelling: str, file: EditedFile) -> list[TextEdit]:
+def _add_spelling(file: EditedFile, flag: ast.expr, spelling: str) -> None:
     written = file.source.segment(flag)
     line = file.source.lines[flag.lineno - 1].encode()
     # In parentheses of its own, the name would become a tuple.
     if text_of(flag) not in written or re.search(rb"[(,]\s*\(\s*$", line[: flag.col_offset]):
         raise Unsafe
-    return [file.replace(flag, f"{written}, {written.replace(text_of(flag), spelling)}")]
-
-
-def _can_do_without(source: Source, is_lenient: bool) -> bool:
-    """Whether the file ignores the argument and reads the variable, or the project's launchers pass no argument."""
-    if is_lenient and "LOCAL_RANK" in source.text:
-        return True
-    return not source.project.mentions(LEGACY_LAUNCH) and source.project.mentions(OTHER_LAUNCHERS, *SCRIPTS)
+    file.replace(flag, f"{written}, {written.replace(text_of(flag), spelling)}")
 
 
 def _is_launched(source: Source) -> bool:

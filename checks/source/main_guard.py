@@ -8,6 +8,7 @@ from typing import Iterator
 
 from ddpdoctor import Case
 from ddpdoctor.scan import Place, PythonSource, Severity, Source, argument, scan_rule, text_of
+from ddpdoctor.scan.source import FUNCTIONS, bound_by
 
 from ..facts.torch_build import TorchBuild
 from ..training.process_start import SPAWN_WITHOUT_MAIN_GUARD
@@ -31,7 +32,10 @@ def spawning_is_guarded(source: Source, case: Case) -> Iterator[Place]:
     if not unguarded:
         return
     start = min(statement.lineno for statement in unguarded)
-    moved = _statements_to_move(source, unguarded, start)
+    # What follows in the script waits for the processes or uses their results, so it has to move as well.
+    moved = [statement for statement in source.tree.body if (statement.end_lineno or 0) >= start]
+    while _is_main_guard(moved[-1]) and moved[-1] not in unguarded:
+        moved.pop()
     severity: Severity = "error" if case.facts.get(TorchBuild) else "warning"
     reason = "Processes are spawned from the top level of a script."
     guarded = None if _children_need(source, moved) else _under_a_guard(source, moved)
@@ -39,19 +43,11 @@ def spawning_is_guarded(source: Source, case: Case) -> Iterator[Place]:
     yield Place(SPAWN_WITHOUT_MAIN_GUARD, severity, first, guarded, reason, last, ADVICE)
 
 
-def _statements_to_move(source: PythonSource, unguarded: set[ast.stmt], start: int) -> list[ast.stmt]:
-    """What follows in the script waits for the processes or uses their results, so it has to move as well."""
-    moved = [statement for statement in source.tree.body if (statement.end_lineno or 0) >= start]
-    while _is_main_guard(moved[-1]) and moved[-1] not in unguarded:
-        moved.pop()
-    return moved
-
-
 def _children_need(source: PythonSource, moved: list[ast.stmt]) -> bool:
     """Whether the statements define a function or a class, or set a name that one of the file's reads."""
     nodes = [node for statement in moved for node in ast.walk(statement)]
     bound = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
-    bound |= {node.asname or node.name.partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+    bound |= {bound_by(node) for node in nodes if isinstance(node, ast.alias)}
     needed = {"*"}.union(*map(_globals_read_in, filter(_is_definition, source.parents)))
     return any(map(_is_definition, nodes)) or bool(bound & needed)
 
@@ -107,7 +103,7 @@ def _run_on_import(source: PythonSource, call: ast.Call, seen: set[str]) -> Iter
     for parent, child in source.ancestors(call):
         if _is_main_guard(parent) or isinstance(parent, ast.Lambda):
             return
-        if isinstance(parent, (ast.FunctionDef, ast.AsyncFunctionDef)):
+        if isinstance(parent, FUNCTIONS):
             if parent.name not in seen and parent in source.tree.body:
                 seen.add(parent.name)
                 callers = (caller for caller in source.calls(parent.name) if isinstance(caller.func, ast.Name))
@@ -122,4 +118,4 @@ def _is_main_guard(node: ast.AST) -> bool:
 
 
 def _is_definition(node: ast.AST) -> bool:
-    return isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))
+    return isinstance(node, (*FUNCTIONS, ast.ClassDef))

@@ -10,7 +10,7 @@ from ddpdoctor import Case
 from ddpdoctor.scan import Place, PythonSource, Source, argument, scan_rule
 
 from ..training.files import RANKS_RACE_ON_FILE
-from ._flow import Flow, Function, Step
+from ._flow import Flow, Function
 from ._rank_tests import RANKS, sources_of
 
 WRITERS = {"torch.save": "f", "safetensors.torch.save_file": "filename", "safetensors.torch.save_model": "filename"}
@@ -30,21 +30,15 @@ def one_rank_writes_each_checkpoint(source: Source, case: Case) -> Iterator[Plac
     if not isinstance(source, PythonSource) or not re.search(r"save(?:_file|_model)?\(", source.text):
         return
     flow = Flow(source)
-    _bind_arguments(flow)
+    for step in flow.steps:  # So that a path or a flag is followed into the file's own functions.
+        callee = flow.callee(step)
+        for position, name in enumerate(callee.parameters if callee else ()):
+            flow.bindings[name] += filter(None, [argument(step.call, name, position)])
     for call, called_at in _made_by_every_rank(flow).items():
         path = argument(call, WRITERS[source.name_of(call.func)], 1)
         if path and not flow.may_differ(path) and not any(map(IS_PRIVATE.search, sources_of(path, flow.bindings))):
             advice = f"{ADVICE} Every rank gets here from line {called_at}." if called_at else ADVICE
             yield Place(RANKS_RACE_ON_FILE, "warning", call.lineno, None, REASON, advice=advice)
-
-
-def _bind_arguments(flow: Flow) -> None:
-    """Note what the file's own functions are given, so that a path or a flag is followed into them."""
-    for function in flow.functions:
-        for call, _ in function.steps:
-            callee = flow.callee(call, function)
-            for position, name in enumerate(callee.parameters if callee else ()):
-                flow.bindings[name] += filter(None, [argument(call, name, position)])
 
 
 def _made_by_every_rank(flow: Flow) -> dict[ast.Call, int]:
@@ -53,10 +47,11 @@ def _made_by_every_rank(flow: Flow) -> dict[ast.Call, int]:
     pending = [(function, line, 0) for function, line in _joining_lines(flow).items()]
     entered = set()
     for function, joined_at, called_at in pending:
-        for step in function.steps:
-            callee = flow.callee(step.call, function)
+        for step in flow.steps_in[function]:
+            callee = flow.callee(step)
             is_write = flow.source.name_of(step.call.func) in WRITERS
-            if (callee or is_write) and step.call.lineno > joined_at and _is_for_all(step, flow):
+            is_in_the_job = step.call.lineno > joined_at and step.reach.ranks == RANKS
+            if (callee or is_write) and is_in_the_job and not flow.may_differ(*step.reach.open_tests):
                 if is_write:
                     writes.setdefault(step.call, called_at)
                 elif callee and callee not in entered:
@@ -70,18 +65,13 @@ def _joining_lines(flow: Flow) -> dict[Function, int]:
     lines: dict[Function, int] = {}
     callers: dict[Function | None, list[tuple[Function, int]]] = {}
     pending = []
-    for function in flow.functions:
-        for call, reach in function.steps:
-            if reach.ranks == RANKS:
-                callers.setdefault(flow.callee(call, function), []).append((function, call.lineno))
-                if JOINS_A_JOB.fullmatch(flow.source.name_of(call.func).rpartition(".")[2]):
-                    pending.append((function, call.lineno))
+    for step in flow.steps:
+        if step.reach.ranks == RANKS:
+            callers.setdefault(flow.callee(step), []).append((step.function, step.call.lineno))
+            if JOINS_A_JOB.fullmatch(flow.source.name_of(step.call.func).rpartition(".")[2]):
+                pending.append((step.function, step.call.lineno))
     for function, line in pending:
         if function not in lines:
             lines[function] = line
             pending += callers.get(function, ())
     return lines
-
-
-def _is_for_all(step: Step, flow: Flow) -> bool:
-    return step.reach.ranks == RANKS and not flow.may_differ(*step.reach.open_tests)

@@ -47,16 +47,15 @@ def every_rank_reaches_each_collective(source: Source, case: Case) -> Iterator[P
     if not any(collective_of(call, source) for call in source.calls(*NAMES)):  # That saves walking most files.
         return
     search = _Search(Flow(source))
-    lone = [(function, *found) for function in search.flow.functions for found in search.unanswered(function)]
+    lone = [found for function in search.flow.functions for found in search.unanswered(function)]
     made_in: dict[tuple[str, frozenset[int]], set[Function]] = defaultdict(set)
-    for function, _, use in lone:
-        made_in[use.collective.family, use.ranks].add(function)
-    for function, step, use in lone:
+    for step, use in lone:
+        made_in[use.collective.family, use.ranks].add(step.function)
+    for step, use in lone:
         # The two sides can be in two functions, as in the __enter__ and __exit__ of a context manager.
-        is_answered = _has_another(made_in[use.collective.family, RANKS - use.ranks], function)
-        has_a_listener = use.collective.family == "broadcast" and _has_another(search.listeners, function)
-        if not is_answered and not has_a_listener:
-            yield _place(step, use, use.is_sure and function in search.always_run)
+        is_alone = made_in[use.collective.family, RANKS - use.ranks] <= {step.function}
+        if is_alone and (use.collective.family != "broadcast" or search.listeners <= {step.function}):
+            yield _place(step, use, use.is_sure and step.function in search.always_run)
 
 
 class _Search:
@@ -68,13 +67,14 @@ class _Search:
 
     def unanswered(self, function: Function) -> Iterator[tuple[Step, Use]]:
         """Yield the calls by which some ranks make a collective, while the others make none like it."""
-        parted = [step for step in function.steps if step.reach.ranks != RANKS]
-        suspects = self._all_uses(parted, function)
+        steps = self.flow.steps_in[function]
+        parted = [step for step in steps if step.reach.ranks != RANKS]
+        suspects = [(step, use) for step in parted for use in self._uses(step)]
         if not suspects:
             return
-        uses = self._all_uses(function.steps, function)
+        uses = [(step, use) for step in steps for use in self._uses(step)]
         in_doubt = {use.collective.family for step, use in uses if step.reach.open_tests}
-        may_answer = {step.reach.ranks for step in parted if self._may_answer(step, function)}
+        may_answer = {step.reach.ranks for step in parted if self._may_answer(step)}
         answers = self._answers(uses)
         said = set()
         for step, use in suspects:
@@ -95,12 +95,11 @@ class _Search:
     def listeners(self) -> set[Function]:
         """The functions that take broadcasts in a `while` loop, as workers do that serve a driver rank."""
         source, found = self.flow.source, set()
-        for function in self.flow.functions:
-            for call, _ in function.steps:
-                collective = collective_of(call, source)
-                is_broadcast = collective and collective.family == "broadcast"
-                if is_broadcast and any(isinstance(parent, ast.While) for parent, _ in source.ancestors(call)):
-                    found.add(function)
+        for call, _, function in self.flow.steps:
+            collective = collective_of(call, source)
+            is_broadcast = collective and collective.family == "broadcast"
+            if is_broadcast and any(isinstance(parent, ast.While) for parent, _ in source.ancestors(call)):
+                found.add(function)
         return found
 
     @cached_property
@@ -109,30 +108,28 @@ class _Search:
         pending, found = self.flow.functions[:1], set(self.flow.functions[:1])
         starts_group = False
         for function in pending:  # It grows on the way.
-            for call, reach in function.steps:
+            for step in self.flow.steps_in[function]:
+                call, reach, _ = step
                 if reach.is_sure and reach.ranks == RANKS:
                     is_alone = getattr(argument(call, "world_size", 3), "value", None) == 1
                     starts_group |= last_name(call.func) == "init_process_group" and not is_alone
-                    callee = self.flow.callee(call, function) or self.flow.started(call)
+                    callee = self.flow.callee(step) or self.flow.started(call)
                     if callee and callee not in found:
                         found.add(callee)
                         pending.append(callee)
         return found if starts_group else set()
 
-    def _all_uses(self, steps: list[Step], caller: Function) -> list[tuple[Step, Use]]:
-        return [(step, use) for step in steps for use in self._uses(step, caller)]
-
-    def _uses(self, step: Step, caller: Function, depth: int = 0) -> list[Use]:
-        call, reach = step
-        callee = self.flow.callee(call, caller)
+    def _uses(self, step: Step, depth: int = 0) -> list[Use]:
+        call, reach, _ = step
+        callee = self.flow.callee(step)
         if not callee:
             collective = collective_of(call, self.flow.source)
             is_sure = reach.is_sure and not (collective and collective.framework)
             return [Use(collective, call.lineno, reach.ranks, is_sure)] if collective else []
         if callee not in self._inside and depth < MAX_CALLS_DEEP:
             self._inside[callee] = []  # Ends a recursion.
-            steps = (inner for inner in callee.steps if not _is_optional(inner, callee))
-            uses = (use for inner in steps for use in self._uses(inner, callee, depth + 1))
+            steps = (inner for inner in self.flow.steps_in[callee] if not _is_optional(inner))
+            uses = (use for inner in steps for use in self._uses(inner, depth + 1))
             self._inside[callee] = list(dict.fromkeys(uses))
         return [
             use._replace(ranks=use.ranks & reach.ranks, is_sure=use.is_sure and reach.is_sure)
@@ -140,22 +137,18 @@ class _Search:
             if use.ranks & reach.ranks
         ]
 
-    def _may_answer(self, step: Step, caller: Function) -> bool:
+    def _may_answer(self, step: Step) -> bool:
         """Whether a call that only the other ranks make could hold their side of the collective, out of our sight."""
         name = self.flow.source.name_of(step.call.func)
         if hasattr(builtins, name) or NEVER_COMMUNICATES.match(name):
             return False
-        return bool(self.flow.callee(step.call, caller)) or not collective_of(step.call, self.flow.source)
+        return bool(self.flow.callee(step)) or not collective_of(step.call, self.flow.source)
 
 
-def _is_optional(step: Step, function: Function) -> bool:
+def _is_optional(step: Step) -> bool:
     """Whether a caller can turn the step off by an argument, as with evaluate(model, distributed=False)."""
     tested = (node for test in step.reach.open_tests for node in ast.walk(test))
-    return any(isinstance(node, ast.Name) and node.id in function.parameters for node in tested)
-
-
-def _has_another(functions: set[Function], own: Function) -> bool:
-    return any(function is not own for function in functions)
+    return any(isinstance(node, ast.Name) and node.id in step.function.parameters for node in tested)
 
 
 def _place(step: Step, use: Use, is_sure: bool) -> Place:

@@ -84,21 +84,17 @@ def task_counts_agree(source: Source, case: Case) -> Iterator[Place]:
         yield Place(LAUNCHER_FAILED, "error", asked.line, None, f"{reason} sbatch refuses the job.", advice=advice)
         return
     for launch in script.launches:
-        has_all_nodes = launch.step and (not asked or not asked.nodes or launch.step.nodes == asked.nodes)
-        if has_all_nodes:  # Otherwise other steps may bring the rest.
-            yield from _tasks_against_the_job(launch)
-
-
-def _tasks_against_the_job(launch: Launch) -> Iterator[Place]:
-    if not launch.step or not launch.step.tasks:
-        return
-    nodes, tasks, size = launch.step.nodes_used, launch.step.tasks, launch.first.world_size
-    if launch.first.nnodes:
-        yield from _launchers_against_nodes(launch, launch.first.nnodes, nodes, tasks)
-    elif size and nodes and size != tasks and tasks > nodes:  # A node's only task may spawn its ranks.
-        reason = f"srun starts {tasks} tasks, but WORLD_SIZE is {size}."
-        advice = "export WORLD_SIZE=$SLURM_NTASKS, and ask for one task for each GPU."
-        yield place(INVALID_LAUNCHER_ENV, launch, reason, advice, "each task is one rank, which reads WORLD_SIZE")
+        if not launch.step or not launch.step.tasks:
+            continue
+        if asked and asked.nodes and launch.step.nodes != asked.nodes:  # Other steps may bring the rest.
+            continue
+        nodes, tasks, size = launch.step.nodes_used, launch.step.tasks, launch.first.world_size
+        if launch.first.nnodes:
+            yield from _launchers_against_nodes(launch, launch.first.nnodes, nodes, tasks)
+        elif size and nodes and size != tasks and tasks > nodes:  # A node's only task may spawn its ranks.
+            reason = f"srun starts {tasks} tasks, but WORLD_SIZE is {size}."
+            advice = "export WORLD_SIZE=$SLURM_NTASKS, and ask for one task for each GPU."
+            yield place(INVALID_LAUNCHER_ENV, launch, reason, advice, "each task is one rank, which reads WORLD_SIZE")
 
 
 def _launchers_against_nodes(launch: Launch, accepted: range, nodes: int | None, tasks: int) -> Iterator[Place]:

@@ -29,15 +29,14 @@ def ranks_fit_their_world(source: Source, case: Case) -> Iterator[Place]:
     if not isinstance(source, PythonSource) or not GIVES_A_RANK.search(source.text):
         return
     flow = Flow(source)
-    for function in flow.functions:
-        for step in function.steps:
-            package, _, name = source.name_of(step.call.func).rpartition(".")
-            if name in TAKES_A_RANK and package.startswith("torch."):
-                yield from _judge_call(name, step, function, flow)
+    for step in flow.steps:
+        package, _, name = source.name_of(step.call.func).rpartition(".")
+        if name in TAKES_A_RANK and package.startswith("torch."):
+            yield from _judge_call(name, step, flow)
 
 
-def _judge_call(name: str, step: Step, function: Function, flow: Flow) -> Iterator[Place]:
-    (call, reach), (position, size_name, size_position) = step, TAKES_A_RANK[name]
+def _judge_call(name: str, step: Step, flow: Flow) -> Iterator[Place]:
+    (call, reach, function), (position, size_name, size_position) = step, TAKES_A_RANK[name]
     rank, size = argument(call, "rank", position), argument(call, size_name, size_position)
     if not rank:
         return
@@ -87,12 +86,11 @@ def _outside(
 
 def _highest_spawned(worker: Function, flow: Flow) -> int | None:
     """The highest index that spawn gives this function, where the file says how many it starts."""
-    for function in flow.functions:
-        for call, _ in function.steps:
-            given = argument(call, "nprocs", 2) if flow.started(call) is worker else None
-            count = _number(_origin(given, function, flow)) if given else None
-            if count:
-                return count - 1
+    for call, _, function in flow.steps:
+        given = argument(call, "nprocs", 2) if flow.started(call) is worker else None
+        count = _number(_origin(given, function, flow)) if given else None
+        if count:
+            return count - 1
     return None
 
 

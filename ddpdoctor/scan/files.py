@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import gc
 import io
 import os
 import re
 import tokenize
-import warnings
 from typing import Any, Iterator, Sequence
 
 from ddpdoctor.logs.inputs import Input
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.scan.notebook import code_of
-from ddpdoctor.scan.source import Project, PythonSource, Source
+from ddpdoctor.scan.source import Project, PythonSource, Source, parsing
 
 MAX_FILES = 20_000
 MAX_ENTRIES = 2_000_000
@@ -226,20 +224,6 @@ def _python_text(data: bytes) -> tuple[str, str]:
         return data.decode(encoding), encoding
     except (SyntaxError, UnicodeError, LookupError) as error:
         raise ValueError(f"Python can't decode it ({error}); save it as UTF-8") from error
-
-
-@contextlib.contextmanager
-def parsing() -> Iterator[None]:
-    """Keep Python from warning of a file's escapes, and from searching a growing syntax tree for garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def check_syntax(source: Source) -> None:

@@ -14,12 +14,12 @@ from ddpdoctor.model.report import CheckResult
 from ddpdoctor.model.words import count
 from ddpdoctor.output.edit_steps import steps_for_edit
 from ddpdoctor.scan.edits import Edit
-from ddpdoctor.scan.files import parsing
 from ddpdoctor.scan.source import PythonSource, Source
 
 MAX_LINE_LENGTH = 300
 MAX_REASONS = 4
 LINES_OF_A_NOTEBOOK = "In a notebook, the lines of all code cells are counted as one script."
+IN_OUTLINE = "with the file's own text for each <...>, since its encoding is not known"
 BY_HAND = "change it by hand: no edit is sure to keep the meaning of the code around it."
 
 
@@ -61,13 +61,12 @@ def _location(source: Source, line: int) -> Location:
     """Where a place is, with its function if the file is Python."""
     if not isinstance(source, PythonSource):
         return Location(source.name, line)
-    with parsing():
-        return Location(source.name, line, source.with_text(source.text).function_at(line))
+    return Location(source.name, line, source.with_text(source.text).function_at(line))
 
 
 def _steps(edits: Sequence[Edit]) -> Iterator[Step]:
     """Yield a step for each replacement and each advice. Places that take the same share one."""
-    by_text: dict[tuple[str, str], dict[str, None]] = {}
+    by_text: dict[tuple[str, bool], dict[str, None]] = {}
     by_advice: dict[str, dict[str, None]] = {}
     beside_secrets: list[Step] = []
     for edit in edits:
@@ -78,20 +77,13 @@ def _steps(edits: Sequence[Edit]) -> Iterator[Step]:
             old = edit.source.lines[first - 1 : last]
             beside_secrets += steps_for_edit(edit.source.name, first, old, edit.replacement)
         else:
+            text = textwrap.dedent("\n".join(edit.replacement))
+            shown = re.sub(r"[^\0-\x7f]+", "<...>", text) if edit.may_be_garbled else text
             name = f"{edit.source.name}:{first}" + (f"-{last}" if last > first else "")
-            by_text.setdefault(_as_shown(edit), {})[name] = None
-    for (text, caveat), names in by_text.items():
+            by_text.setdefault((shown, edit.may_be_garbled), {})[name] = None
+    for (text, is_outline), names in by_text.items():
         intro = f"{', '.join(names)} {'becomes' if len(names) == 1 else 'become'}"
-        yield Step(f"{intro}, {caveat}: {text}") if caveat else Step(f"{intro}:", code=tuple(text.split("\n")))
+        yield Step(f"{intro}, {IN_OUTLINE}: {text}") if is_outline else Step(f"{intro}:", code=tuple(text.split("\n")))
     yield from dict.fromkeys(beside_secrets)
     for advice, names in by_advice.items():
         yield Step(f"{', '.join(names)}: {advice}")
-
-
-def _as_shown(edit: Edit) -> tuple[str, str]:
-    """The text of a replacement, and why it can't be pasted as it is, or ""."""
-    text = textwrap.dedent("\n".join(edit.replacement or ()))
-    if edit.may_be_garbled:
-        outline = re.sub(r"[^\0-\x7f]+", "<...>", text)
-        return outline, "with the file's own text for each <...>, since its encoding is not known"
-    return text, ""

@@ -11,11 +11,11 @@ from ddpdoctor.model.problem import SEVERITIES, Case, Severity
 from ddpdoctor.model.report import CheckResult, Report
 from ddpdoctor.model.words import count
 from ddpdoctor.scan.edits import Edit, edits_for, places_in
-from ddpdoctor.scan.files import may_hold, parsing
+from ddpdoctor.scan.files import may_hold
 from ddpdoctor.scan.findings import finding_for
 from ddpdoctor.scan.rules import Place, ScanRule
 from ddpdoctor.scan.silencing import is_silenced
-from ddpdoctor.scan.source import Project, Source
+from ddpdoctor.scan.source import Project, Source, parsing
 
 MAX_FILES_LISTED = 30
 

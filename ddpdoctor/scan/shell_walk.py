@@ -10,7 +10,7 @@ from typing import Callable, Iterator, Sequence
 from ddpdoctor.launchers.command import program_name
 from ddpdoctor.scan.launch import Allocation, Launch
 from ddpdoctor.scan.launch_command import read_task
-from ddpdoctor.scan.shell_syntax import Statement, statements
+from ddpdoctor.scan.shell_syntax import statements
 from ddpdoctor.scan.shell_values import ASSIGNMENT, UNKNOWN, ShellState, host_name, is_known
 from ddpdoctor.scan.slurm import job_variables, read_srun
 from ddpdoctor.scan.source import Source
@@ -56,19 +56,16 @@ class Walk:
             is_certain = not (statement.is_conditional or statement.is_in_loop)
             if words[:1] == ["exit"] and is_certain:
                 return
-            if not _sets_variables(words, state, is_certain):
-                yield from self._launches_in(statement, words, state, depth + 1)
-
-    def _launches_in(self, statement: Statement, words: list[str], state: ShellState, depth: int) -> Iterator[Launch]:
-        """Yield the launches that a command is sure to make. A variable that it only may change becomes unknown."""
-        if not statement.is_conditional:
-            for launch in self._run(words, state, depth):
-                if not statement.is_in_background or self._has_all_nodes(launch):
-                    yield launch._replace(line=statement.line)
-        elif words[0] in ("source", ".", "eval"):
-            before = dict(state.variables)
-            list(self._run(words, state, depth))
-            state.variables = dict(state.variables.items() & before.items())
+            if _sets_variables(words, state, is_certain):
+                continue
+            if not statement.is_conditional:
+                for launch in self._run(words, state, depth + 1):
+                    if not statement.is_in_background or self._has_all_nodes(launch):
+                        yield launch._replace(line=statement.line)
+            elif words[0] in ("source", ".", "eval"):  # A variable that it only may change becomes unknown.
+                before = dict(state.variables)
+                list(self._run(words, state, depth + 1))
+                state.variables = dict(state.variables.items() & before.items())
 
     def _has_all_nodes(self, launch: Launch) -> bool:
         """Whether srun starts a launch on each of several nodes, so that it can't be a mere part of the job."""
@@ -117,7 +114,9 @@ class Walk:
         allocation = self._allocation or Allocation()
         step, command = read_srun(words, allocation)
         options = words[: len(words) - len(command)]
-        is_overridden = any(state.variables.get(name) != value for name, value in _counts(allocation).items())
+        # srun takes its defaults from the variables that hold the allocation's counts.
+        counts = {name: value for name, value in job_variables(allocation).items() if not name.endswith("ID")}
+        is_overridden = not counts.items() <= state.variables.items()
         if is_overridden or not all(is_known(option.partition("=")[0]) for option in options if option.startswith("-")):
             step = Allocation()
         first, last = (list(self._run(command, _task_state(state, step, is_last), depth)) for is_last in (False, True))
@@ -138,11 +137,6 @@ def _sets_variables(words: Sequence[str], state: ShellState, is_certain: bool) -
         state.variables.update(dict.fromkeys(re.findall(r"\w+", " ".join(words[1:])), state.unknown))
         return True
     return False
-
-
-def _counts(allocation: Allocation) -> dict[str, str]:
-    """The variables that hold the allocation's counts, and from which srun takes its defaults."""
-    return {name: value for name, value in job_variables(allocation).items() if not name.endswith("ID")}
 
 
 def _task_state(state: ShellState, step: Allocation, is_last: bool) -> ShellState:

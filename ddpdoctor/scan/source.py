@@ -3,11 +3,29 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import gc
 import re
+import warnings
 from functools import cached_property
 from typing import Any, Iterator, NamedTuple, TypeVar
 
 S = TypeVar("S", bound="Source")
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+@contextlib.contextmanager
+def parsing() -> Iterator[None]:
+    """Keep Python from warning of a file's escapes, and from searching a growing syntax tree for garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Project:
@@ -110,7 +128,8 @@ class PythonSource(Source):
     @cached_property
     def tree(self) -> ast.Module:
         """The file's syntax tree."""
-        return ast.parse(self.text, self.name)
+        with parsing():
+            return ast.parse(self.text, self.name)
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
@@ -129,15 +148,8 @@ class PythonSource(Source):
     @cached_property
     def imports(self) -> dict[str, str]:
         """What each imported name stands for."""
-        names = {}
-        for node in self.parents:
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    package = alias.name.partition(".")[0]
-                    names[alias.asname or package] = alias.name if alias.asname else package
-            elif isinstance(node, ast.ImportFrom):
-                names.update({alias.asname or alias.name: f"{node.module or ''}.{alias.name}" for alias in node.names})
-        return names
+        aliases = (node for node in self.parents if isinstance(node, ast.alias))
+        return {bound_by(alias): meaning_of(alias, self.parents[alias]) for alias in aliases}
 
     def calls(self, *names: str) -> Iterator[ast.Call]:
         """The calls whose function's dotted name ends in one of these."""
@@ -165,7 +177,7 @@ class PythonSource(Source):
 
     def function_at(self, line: int) -> str:
         """The name of the innermost function around a line, or "<module>", as a traceback would give it."""
-        functions = (node for node in self.parents if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)))
+        functions = (node for node in self.parents if isinstance(node, FUNCTIONS))
         around = [node for node in functions if node.lineno <= line <= (node.end_lineno or node.lineno)]
         return max(around, key=lambda node: node.lineno).name if around else "<module>"
 
@@ -187,16 +199,23 @@ class PythonSource(Source):
         code = re.sub(r"(?m)\s#[^'\"\n]*$", lambda comment: " " * len(comment[0]), text[:-1]).rstrip().rstrip(",")
         return self.replaced(call, f"{text[: len(code)]}, {arguments}{text[len(code) :]}")
 
-    @cached_property
-    def _encoded_lines(self) -> list[bytes]:
-        return self.text.encode().split(b"\n")
-
     def _around(self, node: ast.expr | ast.stmt) -> tuple[str, str, str]:
         """The text of the node's lines before it, in it and after it. `ast` counts columns in UTF-8 bytes."""
-        lines = self._encoded_lines[node.lineno - 1 : node.end_lineno]
-        whole = b"\n".join(lines)
-        end = len(whole) - len(lines[-1]) + (node.end_col_offset or 0)
+        whole = "\n".join(self.lines[node.lineno - 1 : node.end_lineno]).encode()
+        end = whole.rfind(b"\n") + 1 + (node.end_col_offset or 0)
         return whole[: node.col_offset].decode(), whole[node.col_offset : end].decode(), whole[end:].decode()
+
+
+def bound_by(alias: ast.alias) -> str:
+    """The name that an import gives a value."""
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def meaning_of(alias: ast.alias, statement: ast.AST) -> str:
+    """The dotted name of that value."""
+    if isinstance(statement, ast.ImportFrom):
+        return f"{statement.module or ''}.{alias.name}"
+    return alias.name if alias.asname else bound_by(alias)
 
 
 def argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
