@@ -13,7 +13,8 @@ from tests.lab.doctor import ROOT
 
 def layers():
     """Each part's layer, from the table in the manual, so that the two can't differ."""
-    rows = re.findall(r"^\| (\d+) \| (.+?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    section = (ROOT / "docs/architecture.md").read_text().split("## The import rule")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| (\d+) \| (.+?) \|", section, re.MULTILINE)
     return {name: int(layer) for layer, names in rows for name in re.findall(r"`(\w+)", names)}
 
 
