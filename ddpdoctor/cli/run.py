@@ -40,7 +40,8 @@ def run_run(arguments: Namespace) -> int:
     from ddpdoctor.model.options import Options
     from ddpdoctor.plugins.catalog import Catalog
     from ddpdoctor.run.decision import RunFlags
-    from ddpdoctor.run.job_runner import JobRunner
+    from ddpdoctor.run.job_runner import dry_run, run_job
+    from ddpdoctor.run.state import Run
 
     words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     command = read_command(words, os.environ)
@@ -67,5 +68,5 @@ def run_run(arguments: Namespace) -> int:
     flags = RunFlags(
         arguments.fix, arguments.dry_run, arguments.strict, arguments.hang_timeout, arguments.on_hang == "kill"
     )
-    runner = JobRunner(command, job, options, flags, catalog, output)
-    return runner.dry_run() if arguments.dry_run else runner.run(bool(examines_first), with_hook=not arguments.no_hook)
+    run = Run(command, job, options, flags, catalog, output)
+    return dry_run(run) if arguments.dry_run else run_job(run, bool(examines_first), with_hook=not arguments.no_hook)

@@ -39,6 +39,7 @@ class TypedCommand:
 
     is_python: bool = False
     python_options: str = ""
+    """Its one-letter options, if it is a Python. `c` is among them for `python -c`."""
     launcher: str = NO_LAUNCHER
     flags: tuple[Flag, ...] = ()
     flags_start: int = 0
@@ -59,10 +60,7 @@ class Command:
     variables: Mapping[str, str]
     """Assignments that stood before it, as in a shell."""
     job: Job
-    flags: tuple[Flag, ...] = ()
-    flags_start: int = 0
-    python_options: str = ""
-    """If the command is a Python, its one-letter options. `c` is among them for `python -c`."""
+    typed: TypedCommand
     gpus: str | None = None
     """Those that the launcher will show to the job, if it chooses."""
     is_plain_python: bool = False
@@ -71,35 +69,31 @@ class Command:
     @property
     def is_readable(self) -> bool:
         """Whether its words say which Python and which of torchrun's settings the job will have."""
-        is_python = self.job.python is not None and _is_python(program_name(self.words[0]))
+        is_python = self.job.python is not None and self.typed.is_python
         return self.job.launcher_info.is_torchrun or (is_python and self.job.launcher == NO_LAUNCHER)
 
     @property
     def ignores_pythonpath(self) -> bool:
         """Whether it is a Python that won't load the hook."""
-        return bool(set(self.python_options) & IGNORE_PYTHONPATH)
-
-    @property
-    def runs_inline_code(self) -> bool:
-        return "c" in self.python_options
+        return bool(set(self.typed.python_options) & IGNORE_PYTHONPATH)
 
     @property
     def python_and_options(self) -> str:
         """Such as "python -I"."""
-        return f"{program_name(self.words[0])} -{self.python_options}"
+        return f"{program_name(self.words[0])} -{self.typed.python_options}"
 
     @property
     def runs_on_each_node(self) -> bool:
         """Whether a job on several nodes needs this same command on each. DeepSpeed starts the others over ssh."""
-        return self.job.launcher_info.serves_store or any(flag.name == "--no-ssh" for flag in self.flags)
+        return self.job.launcher_info.serves_store or "--no-ssh" in self.typed.values
 
     def with_flags(self, changes: Mapping[str, str | None], torch: tuple[int, ...] | None) -> list[str]:
         """The command's words with these launcher flags set, or with None removed."""
-        launcher = self.job.launcher_info
+        launcher, flags, start = self.job.launcher_info, self.typed.flags, self.typed.flags_start
         touched = {launcher.spell(flag, None).replace("_", "-") for flag in changes}
-        dropped = {index for flag in self.flags if flag.name in touched for index in range(flag.start, flag.end)}
-        rest = [word for index, word in enumerate(self.words) if index >= self.flags_start and index not in dropped]
-        return [*self.words[: self.flags_start], *launcher.words(changes, torch), *rest]
+        dropped = {index for flag in flags if flag.name in touched for index in range(flag.start, flag.end)}
+        rest = [word for index, word in enumerate(self.words) if index >= start and index not in dropped]
+        return [*self.words[:start], *launcher.words(changes, torch), *rest]
 
 
 def read_command(given: Sequence[str], environment: Mapping[str, str]) -> Command:
@@ -120,19 +114,18 @@ def read_command(given: Sequence[str], environment: Mapping[str, str]) -> Comman
     typed = read_words(words)
     python, is_plain = _python_of(program, words, typed, environment)
     job = Job(python=python, launcher=typed.launcher, script_folder=folder_of(typed.script))
-    command = Command(tuple(words), variables, job, python_options=typed.python_options, is_plain_python=is_plain)
     if typed.launcher == NO_LAUNCHER:
-        return replace(command, job=replace(job, over_ssh="mpirun" if _is_open_mpi_on_hosts(program, words) else None))
-    reader = READERS[typed.launcher]
-    gpus = reader.gpus(typed.values, environment)
-    job = reader.read(job, typed.values, environment)
-    return replace(command, job=job, flags=typed.flags, flags_start=typed.flags_start, gpus=gpus)
+        gpus, job = None, replace(job, over_ssh="mpirun" if _is_open_mpi_on_hosts(program, words) else None)
+    else:
+        reader = READERS[typed.launcher]
+        gpus, job = reader.gpus(typed.values, environment), reader.read(job, typed.values, environment)
+    return Command(tuple(words), variables, job, typed, gpus, is_plain)
 
 
 def read_words(words: Sequence[str]) -> TypedCommand:
     """Read what a command's words alone say. This touches no file and starts no process."""
     name = program_name(words[0])
-    if _is_python(name):
+    if PYTHON.fullmatch(name) or name.lower() == "py":
         options, module, start = pythons_own_arguments(words)
         launcher = next((known.name for known in LAUNCHERS if module and known.module == module), NO_LAUNCHER)
         typed = TypedCommand(True, options, script="" if module else "".join(words[start : start + 1]))
@@ -152,10 +145,6 @@ def read_words(words: Sequence[str]) -> TypedCommand:
 def program_name(path: str) -> str:
     """A program's name, without its folder and without Windows' suffix."""
     return re.sub(r"(?i)\.(?:exe|bat|cmd)$", "", os.path.basename(path))
-
-
-def _is_python(name: str) -> bool:
-    return bool(PYTHON.fullmatch(name)) or name.lower() == "py"
 
 
 def _is_open_mpi_on_hosts(program: str, words: Sequence[str]) -> bool:

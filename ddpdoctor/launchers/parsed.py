@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import base64
 import json
-import os
 from dataclasses import replace
 from typing import Any, Mapping
 from urllib.parse import parse_qsl
 
 from ddpdoctor.launchers import torchrun
+from ddpdoctor.launchers.command import folder_of
 from ddpdoctor.launchers.environment import as_rank
 from ddpdoctor.launchers.flags import positive
 from ddpdoctor.launchers.rank_variables import HYDRA, OPEN_MPI, PLAIN
@@ -23,8 +23,7 @@ Settings = Mapping[str, Any]
 
 def job_from_settings(job: Job, settings: Settings) -> tuple[Job, str | None]:
     """Fill in a job whose `launcher` has parsed these settings. Also return the GPUs that it will show the ranks."""
-    script = str(settings.get("training_script", ""))
-    job = replace(job, script_folder=os.path.dirname(os.path.realpath(script)) if os.path.isfile(script) else None)
+    job = replace(job, script_folder=folder_of(str(settings.get("training_script", ""))))
     if "world_info" in settings:
         return _from_deepspeed(job, settings)
     values = {flag: settings.get(_name_of(flag)) for flag in torchrun.FLAGS}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import Callable, Literal, NamedTuple, Sequence
+from typing import Literal, Sequence
 
 from ddpdoctor.model.ranks import WAITS_FOR_RANKS, GpuView, Motion, StackSummary
 from ddpdoctor.model.samples import Dump, Sample
@@ -22,34 +22,6 @@ COMPUTE_TOO = ("backward", "DDP's forward", "DDP's constructor", "")
 """The calls in which a rank may be computing, and not yet waiting."""
 WAITS_FOR_A_THREAD = re.compile(r"concurrent/futures/|:(?:join|get|_bootstrap)$")
 """The frames that wait for another thread, and the one with which such a thread's own stack starts."""
-
-
-class Measured(NamedTuple):
-    """What was measured of a process that has not advanced."""
-
-    place: StackSummary
-    dumps: Sequence[Dump]
-    work: Work
-    is_busy: bool
-    """It uses a CPU."""
-    gpu_use: str
-    may_wait_on_gpu: bool
-
-
-# The first rule that holds decides, and without one the process is still.
-MOTION_RULES: Sequence[tuple[str, Motion, Callable[[Measured], bool]]] = (
-    ("imports in the rendezvous", "working", lambda seen: _imports_in_the_rendezvous(seen)),
-    ("the store retries and logs", "still", lambda seen: seen.place.activity == "rendezvous"),
-    ("its GPU computes", "working", lambda seen: seen.gpu_use == "computing"),
-    ("sleeps or polls in a collective", "still", lambda seen: _only_waits_in_a_collective(seen)),
-    ("moves data", "working", lambda seen: seen.place.activity != "collective" and moves_data(seen.work)),
-    ("busy on several lines", "working", lambda seen: seen.is_busy and not _is_on_one_line(seen.dumps)),
-    ("CUDA spins while it waits", "unknown", lambda seen: seen.is_busy and seen.may_wait_on_gpu),
-    ("keeps the GIL", "spinning", lambda seen: seen.is_busy and all(dump.holds_gil for dump in seen.dumps)),
-    ("busy in native code", "working", lambda seen: seen.is_busy),
-    ("its descendants work", "working", lambda seen: _descendants_are_busy(seen.work)),
-    ("on more lines than a poll", "working", lambda seen: _count_places(seen.dumps) > MAX_PLACES_OF_A_WAIT),
-)
 
 
 def has_advanced(before: Sample, after: Sample) -> bool:
@@ -104,10 +76,31 @@ def motion_of(
         return "unknown"
     if place is None:
         return "unknown" if is_busy else "still"
+    if place.activity == "rendezvous":  # The store retries and logs, and only an import is work.
+        return "working" if is_busy and _is_importing(dumps) else "still"
     gpu_use = gpu.use if gpu else "unknown"
-    has_an_idle_gpu = gpu_use == "idle" and place.activity == "code"
-    seen = Measured(place, dumps, work, is_busy, gpu_use, may_wait_on_gpu and not has_an_idle_gpu)
-    return next((motion for _, motion, holds in MOTION_RULES if holds(seen)), "still")
+    if gpu_use == "computing" or (place.activity != "collective" and moves_data(work)):
+        return "working"
+    if is_busy:
+        return _motion_while_busy(dumps, place, may_wait_on_gpu and (gpu_use, place.activity) != ("idle", "code"))
+    return "working" if place.activity != "collective" and _works_while_asleep(dumps, work) else "still"
+
+
+def _motion_while_busy(dumps: Sequence[Dump], place: StackSummary, may_wait_on_gpu: bool) -> Motion:
+    if not _is_on_one_line(dumps):
+        return "working"
+    if place.activity == "collective" and place.call not in COMPUTE_TOO:  # Some backends poll.
+        return "still"
+    if may_wait_on_gpu:  # CUDA spins while it waits.
+        return "unknown"
+    return "spinning" if all(dump.holds_gil for dump in dumps) else "working"
+
+
+def _works_while_asleep(dumps: Sequence[Dump], work: Work) -> bool:
+    """Whether its descendants work, or it is seen on more lines than a loop that polls."""
+    computes = work.descendants_cpu_seconds > BUSY_SHARE_OF_A_CPU * work.seconds
+    moves_bytes = work.descendants_bytes > BUSY_BYTES_PER_SECOND * work.seconds
+    return computes or moves_bytes or len({tuple(users_frames(dump.stack)) for dump in dumps}) > MAX_PLACES_OF_A_WAIT
 
 
 def share_of_waits(samples: Sequence[Sample]) -> Literal["seldom", "often", "mostly"] | None:
@@ -124,19 +117,8 @@ def _is_on_one_line(dumps: Sequence[Dump]) -> bool:
     return len({dump.stack for dump in dumps}) == 1
 
 
-def _count_places(dumps: Sequence[Dump]) -> int:
-    return len({tuple(users_frames(dump.stack)) for dump in dumps})
-
-
-def _imports_in_the_rendezvous(seen: Measured) -> bool:
-    is_importing = any("importlib._bootstrap" in frame.path for dump in seen.dumps for frame in dump.stack)
-    return seen.place.activity == "rendezvous" and seen.is_busy and is_importing
-
-
-def _only_waits_in_a_collective(seen: Measured) -> bool:
-    """Some backends poll, and so keep a CPU busy on one line."""
-    computes = seen.is_busy and (seen.place.call in COMPUTE_TOO or not _is_on_one_line(seen.dumps))
-    return seen.place.activity == "collective" and not computes
+def _is_importing(dumps: Sequence[Dump]) -> bool:
+    return any("importlib._bootstrap" in frame.path for dump in dumps for frame in dump.stack)
 
 
 def _cpu_seconds(work: Work, place: StackSummary | None) -> float:
@@ -151,8 +133,3 @@ def moves_data(work: Work) -> bool:
     """Whether it moves more data than polling or logging does."""
     has_grown = work.memory_growth > MEMORY_NOISE_BYTES
     return has_grown or work.file_bytes + work.socket_bytes > BUSY_BYTES_PER_SECOND * work.seconds
-
-
-def _descendants_are_busy(work: Work) -> bool:
-    computes = work.descendants_cpu_seconds > BUSY_SHARE_OF_A_CPU * work.seconds
-    return computes or work.descendants_bytes > BUSY_BYTES_PER_SECOND * work.seconds

@@ -35,7 +35,7 @@ def watch_from_outside(track: JobTrack, seconds: float, catalog: Catalog) -> Ran
     def stop_once_clear(round: Round) -> None:
         has_moved_lately = time.monotonic() - started >= seconds and track.still_seconds < seconds / 2
         if track.has_ended or has_moved_lately or track.still_seconds >= seconds:
-            sampler.stop()
+            sampler.stopped.set()
 
     with ras:
         sampler.run(stop_once_clear, _raise)

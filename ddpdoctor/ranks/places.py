@@ -151,5 +151,4 @@ def _by_statement(text: str, on_gpu: bool) -> Activity | None:
 
 def _with_its_loops(frame: Frame, source_root: str | None) -> Frame:
     is_torchs = "/torch/" in frame.posix_path and not _is_users(frame)
-    loops = () if is_torchs else statement_of(frame, source_root).loops
-    return replace(frame, loops=tuple((loop.first, loop.last) for loop in loops if loop.is_for_every_rank))
+    return replace(frame, loops=() if is_torchs else statement_of(frame, source_root).loops)

@@ -56,16 +56,16 @@ class Sampler:
         self, find_jobs: Callable[[], Sequence[RunningJob]], sources: Sequence[Source], pace: Pace, catalog: Catalog
     ) -> None:
         self.tracks: list[JobTrack] = []
-        self._stopped = threading.Event()
+        self.stopped = threading.Event()
         self._find_jobs, self._sources, self._pace, self._catalog = find_jobs, sources, pace, catalog
         self._lock = threading.RLock()
 
     def run(self, after_round: Callable[[Round], None], on_fault: Callable[[Exception], None]) -> None:
-        """Sample until `stop` is called, and then give each job a last round. An exception costs one round."""
+        """Sample until `stopped` is set, and then give each job a last round. An exception costs one round."""
         is_after_a_gap = is_last = False
         with ThreadPoolExecutor(READERS) as readers:
             while not is_last:
-                began, is_last = time.monotonic(), self.is_stopped
+                began, is_last = time.monotonic(), self.stopped.is_set()
                 try:
                     with self._lock:
                         for track in self._refresh(is_after_a_gap):
@@ -75,13 +75,6 @@ class Sampler:
                 except Exception as error:
                     on_fault(error)
                 is_after_a_gap = self._pause_after(began)
-
-    def stop(self) -> None:
-        self._stopped.set()
-
-    @property
-    def is_stopped(self) -> bool:
-        return self._stopped.is_set()
 
     def is_still(self, track: JobTrack) -> bool:
         """Whether the job has made no progress for a few rounds."""
@@ -131,7 +124,7 @@ class Sampler:
         due = (now if pace.is_sparing else began) + pace.pause * random.uniform(1 - pace.jitter, 1 + pace.jitter)
         if pace.watch_seconds is not None:
             due = min([due, *(track.still_since + pace.watch_seconds for track in self.tracks)])
-        self._stopped.wait(due - now)
+        self.stopped.wait(due - now)
         return time.monotonic() - max(due, now) > MAX_SECONDS_LATE
 
     def _status(self, pid: int) -> RankStatus:

@@ -15,21 +15,12 @@ MAX_STATEMENT_LENGTH = 200
 TESTS_THE_RANK = re.compile(r"(?i)rank|is_(?:\w+_)?(?:main|master|zero)|master_process")
 
 
-class Loop(NamedTuple):
-    """A loop, by its lines."""
-
-    first: int
-    last: int
-    is_for_every_rank: bool
-    """It is in no branch that tests the rank."""
-
-
 class Statement(NamedTuple):
     """The statement at one line. Of one with a body, such as a loop, `text` has only the head."""
 
     text: str = ""
-    loops: tuple[Loop, ...] = ()
-    """Those of its own function that are around it, from the outermost in."""
+    loops: tuple[tuple[int, int], ...] = ()
+    """The first and last line of each loop around it in its own function, unless that is under a test of the rank."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -38,7 +29,7 @@ def statement_at(path: str, line: int) -> Statement:
     lines, node = _parsed(path)
     if node is None or not 0 < line <= len(lines):
         return Statement(lines[line - 1].strip()[:MAX_STATEMENT_LENGTH] if 0 < line <= len(lines) else "")
-    loops: list[Loop] = []
+    loops: list[tuple[int, int]] = []
     is_for_every_rank = True
     while inner := next((part for part in _statements_in(node) if part.lineno <= line <= _last_line(part)), None):
         node = inner
@@ -46,8 +37,8 @@ def statement_at(path: str, line: int) -> Statement:
             loops, is_for_every_rank = [], True
         elif isinstance(node, ast.If) and TESTS_THE_RANK.search(_text(lines, node)):
             is_for_every_rank = False
-        elif isinstance(node, (ast.For, ast.While)):
-            loops.append(Loop(node.lineno, _last_line(node), is_for_every_rank))
+        elif isinstance(node, (ast.For, ast.While)) and is_for_every_rank:
+            loops.append((node.lineno, _last_line(node)))
     return Statement(_text(lines, node) if isinstance(node, ast.stmt) else "", tuple(loops))
 
 

@@ -2,43 +2,67 @@
 
 from __future__ import annotations
 
-import contextlib
-import platform
 import sys
 from dataclasses import replace
-from typing import BinaryIO, Iterable, Sequence
+from typing import BinaryIO, Sequence
 
 from ddpdoctor.diagnosis.parts import ReportPart
-from ddpdoctor.model.activity import JobActivity
-from ddpdoctor.model.facts import Facts, Section
-from ddpdoctor.model.job import Interpreter, Job
-from ddpdoctor.model.options import Options
-from ddpdoctor.model.problem import Case, Finding, Problem
-from ddpdoctor.model.remedy import Step
-from ddpdoctor.model.report import Report
-from ddpdoctor.model.serialize import ShapeError, from_json
-from ddpdoctor.model.shell import Shell
+from ddpdoctor.model.frontend import Role
+from ddpdoctor.model.problem import Finding, Problem
+from ddpdoctor.model.report import CheckResult, Report
 from ddpdoctor.output.terminal import Page
 from ddpdoctor.plugins.catalog import Catalog
-from ddpdoctor.plugins.declare import Probe
-from ddpdoctor.process.own_command import own_command
-from ddpdoctor.run.decision import Decision
+from ddpdoctor.run.decision import Decision, say
+from ddpdoctor.run.execute import Ending
 from ddpdoctor.run.fix import has_a_proved_remedy
-from ddpdoctor.run.permanent import shown
+from ddpdoctor.run.hangs import KILLED_EXIT, HangHandler
+from ddpdoctor.run.permanent import shown, steps_for_patches, steps_for_settings
+from ddpdoctor.run.state import Run
 
 
-def case_of(decision: Decision | None, job: Job, options: Options, catalog: Catalog) -> Case:
-    """What advice has to fit, rebuilt from an examination that may have run in another process."""
-    shell = Shell(options.shell) if options.shell else Shell.detect()
-    if decision is None or "python" not in decision.report.facts:
-        return Case(shell, platform.system(), job=job, facts=Facts.of(job), doctor=own_command())
-    python = replace(from_json(Interpreter, decision.report.facts["python"]), packages=decision.packages)
-    sections: list[Section] = [decision.job, python]
-    for probe in catalog.of(Probe):
-        with contextlib.suppress(KeyError, TypeError, ShapeError):  # It is missing, or not all of it is saved.
-            sections.append(from_json(probe.section, decision.report.facts[probe.id]))
-    known = (python.system, python.executable, python.version, python.installer, python.packages)
-    return Case(shell, *known, job=decision.job, facts=Facts.of(*sections), live=True, doctor=own_command())
+def finish(run: Run, hangs: HangHandler, ending: Ending, speaks_for_node: bool) -> int:
+    """Have the last word, and return the exit code."""
+    killed_for = hangs.wait_for_the_kill()
+    try:
+        if killed_for:
+            run.output.deliver(killed_for, None)
+            say(_cause_line(killed_for, KILLED_EXIT))
+        elif ending.was_told_to_stop:
+            hangs.say_where_the_ranks_were()
+        elif speaks_for_node:
+            _close(run, hangs, ending)
+    except Exception as error:  # The job has run, and its exit code is what counts.
+        say(f"ddpdoctor: the report on the job failed: {type(error).__name__}: {error}")
+    for loss in ending.losses:
+        say(f"ddpdoctor: some of the job's output was lost: {loss}")
+    return KILLED_EXIT if killed_for else ending.exit_code or int(bool(ending.losses))
+
+
+def _close(run: Run, hangs: HangHandler, ending: Ending) -> None:
+    """Say what happened: how to keep what --fix changed, and last of all why the job failed."""
+    run.activity = replace(run.activity, exit_code=ending.exit_code)
+    judged, latest = run.judge_activity(), run.latest
+    watched = judged + run.recorded
+    for fault in run.faults:
+        say(f"ddpdoctor: a fault in the doctor or its hook, which the job went on without: {fault}")
+        watched += ReportPart(checks=(CheckResult("hook", "crashed", fault),))
+    output = run.output.for_node(latest.role if latest and latest.role else Role.LEADER, run.job)
+    if not ending.exit_code:
+        _write_permanent(run)
+    if ending.has_failed and not (latest and latest.stopped):
+        report = (hangs.behind(_failure_part(run, ending.transcript.open())) + watched).report("explain")
+        output.deliver(report, sys.stderr)
+    else:
+        # A wrapper can exit with 0 after its job has failed, as with `torchrun train.py | tee log`.
+        has_succeeded = (run.command.is_readable or run.has_joined) and not ending.exit_code
+        found = examination_part(latest, has_succeeded, run.catalog) + watched + hangs.waits_that_ended()
+        report = found.report("check", latest.report if latest else None)
+        run.tell_once(judged.findings)
+        output.deliver(report, None)
+    if ending.has_failed:
+        say(_cause_line(report, ending.exit_code))
+    elif not any((latest, watched.findings, run.faults, run.lacks, ending.exit_code)):
+        say("ddpdoctor: no launcher or process group started while the command ran, so nothing was examined.")
 
 
 def examination_part(decision: Decision | None, has_succeeded: bool, catalog: Catalog) -> ReportPart:
@@ -58,16 +82,14 @@ def examination_part(decision: Decision | None, has_succeeded: bool, catalog: Ca
     return replace(part, findings=tuple(findings))
 
 
-def failure_part(
-    output: BinaryIO, decision: Decision | None, case: Case, activity: JobActivity, catalog: Catalog
-) -> ReportPart:
+def _failure_part(run: Run, output: BinaryIO) -> ReportPart:
     """Why the job failed, from its output. Without an examination, the output has to say what the machine has."""
     from ddpdoctor.ranks.explain import JobFiles
 
-    used = activity.group_made_through
-    files = JobFiles([("output", output)], catalog, case=case if decision else None, failed=True, also_used=used)
+    decision, case, used = run.latest, run.case(), run.activity.group_made_through
+    files = JobFiles([("output", output)], run.catalog, case=case if decision else None, failed=True, also_used=used)
     shown = files.logs.cases[0]
-    part = files.part(replace(shown, shell=case.shell, facts=shown.facts.replacing(activity)))
+    part = files.part(replace(shown, shell=case.shell, facts=shown.facts.replacing(run.activity)))
     foretold = decision.report.findings if decision and not decision.change else ()
     return replace(part, findings=tuple(_with_tried_remedies(finding, foretold) for finding in part.findings))
 
@@ -80,21 +102,22 @@ def _with_tried_remedies(finding: Finding, foretold: Sequence[Finding]) -> Findi
     return replace(finding, remedies=tuple(kept))
 
 
-def write_permanent(steps: Iterable[Step]) -> None:
+def _write_permanent(run: Run) -> None:
     """Print the steps that make `--fix` needless, if there are any."""
-    steps = list(dict.fromkeys(steps))
+    steps = [step for made in run.decisions for step in steps_for_settings(made, run.case(made), run.activity)]
+    steps += steps_for_patches(run.decisions, run.case(), run.activity, run.catalog)
     if steps:
         page = Page(sys.stderr)
         page.line()
         page.prose("To make it permanent:", style="bold")
-        for step in steps:
+        for step in dict.fromkeys(steps):
             page.prose(step.text, indent=2)
             page.verbatim((*step.commands, *step.code), 4, "cyan")
         page.line()
         page.flush()
 
 
-def cause_line(report: Report, exit_code: int) -> str:
+def _cause_line(report: Report, exit_code: int) -> str:
     """The last line on the screen after a failure: its cause, where it is, and the error that shows it."""
     if not report.findings:
         return f"ddpdoctor: the job exited with {exit_code}."

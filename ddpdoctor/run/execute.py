@@ -45,12 +45,8 @@ class Ending:
     transcript: Transcript
     losses: tuple[str, ...]
     """Why output didn't reach its place, for each stream that lost any."""
-    lost_its_reader: bool
-    """Whether it ended of a broken pipe, as after `| head`."""
-
-    @property
-    def has_failed(self) -> bool:
-        return bool(self.exit_code) and not self.lost_its_reader
+    has_failed: bool
+    """A command that ended of a broken pipe, as after `| head`, has not."""
 
 
 class Execution:
@@ -111,7 +107,7 @@ class Execution:
         lost_its_reader = streams.has_lost_a_reader and (
             exit_code == SIGPIPE_EXIT or b"Broken pipe" in transcript.open().read()
         )
-        return Ending(exit_code, was_told_to_stop, transcript, streams.losses, lost_its_reader)
+        return Ending(exit_code, was_told_to_stop, transcript, streams.losses, exit_code != 0 and not lost_its_reader)
 
 
 def _start(words: Sequence[str], workspace: Workspace, **settings: Any) -> subprocess.Popen[bytes]:

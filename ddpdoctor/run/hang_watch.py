@@ -5,34 +5,25 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Callable, NamedTuple, Sequence
 
+from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.model.job import Job
 from ddpdoctor.model.ranks import RankStates
 from ddpdoctor.model.report import Report
 from ddpdoctor.ranks.job_track import NEVER, JobTrack
-from ddpdoctor.ranks.other_nodes import gather_point_of, gather_states
+from ddpdoctor.ranks.other_nodes import AllNodes, gather_point_of, gather_states
+from ddpdoctor.ranks.report import hang_report
 from ddpdoctor.ranks.sampler import Round
-from ddpdoctor.run.last_seen import SECONDS_TO_RAISE, LastSeen
+from ddpdoctor.run.hangs import HangHandler
+from ddpdoctor.run.last_seen import SECONDS_TO_RAISE
 from ddpdoctor.run.rank_watch import RankWatcher
+from ddpdoctor.run.state import Run
 
 SECONDS_TO_SHARE_A_VERDICT = 10.0
 """How long a node that has the rank at fault waits for the others. One that hasn't waits for --hang-timeout."""
 MIN_SECONDS_FOR_LAUNCHERS = 15.0
 """torchrun's rendezvous polls, and takes seconds even on one machine."""
 RECENT_SECONDS = 2.0
-
-
-class Standstill(NamedTuple):
-    """A job that has finished no collective for --hang-timeout."""
-
-    report: Report
-    states: RankStates
-    """Those that the report was made from, of all nodes that took part."""
-    own_pids: Sequence[int]
-    """The job's processes, if the command runs other jobs too."""
-    since: float
-    """When it began, which tells it from other standstills."""
 
 
 @dataclass
@@ -50,25 +41,12 @@ class Reported:
 class HangWatcher:
     """Listens to the sampler's rounds."""
 
-    def __init__(
-        self,
-        ranks: RankWatcher,
-        timeout: float,
-        judge: Callable[[RankStates, Sequence[str], Sequence[str]], Report],
-        on_report: Callable[[Standstill], bool],
-        on_moving_again: Callable[[], None],
-    ) -> None:
-        """`judge` takes the states, the job's names and what was not tested.
-
-        `on_report` gets each report on a standstill, until it returns that it needs no more.
-        """
-        self.last_seen = LastSeen(ranks.sampler)
-        self._ranks, self._sampler, self._timeout = ranks, ranks.sampler, timeout
-        self._judge, self._on_report, self._on_moving_again = judge, on_report, on_moving_again
+    def __init__(self, run: Run, ranks: RankWatcher, handler: HangHandler) -> None:
+        self._run, self._ranks, self._handler = run, ranks, handler
+        self._sampler, self._timeout = ranks.sampler, run.flags.hang_timeout
         self._reported: dict[JobTrack, Reported] = defaultdict(Reported)
-        ranks.listeners.append(self._after_round)
 
-    def _after_round(self, round: Round) -> None:
+    def after_round(self, round: Round) -> None:
         track = round.track
         if round.is_last:
             self._reported.pop(track, None)
@@ -76,7 +54,7 @@ class HangWatcher:
             track.start_afresh()
         else:
             reported = self._reported[track]
-            self.last_seen.take(round)
+            self._handler.last_seen.take(round, self._sampler)
             self._tell_if_it_moves_again(track, reported)
             if self._is_due(track, reported):
                 self._ranks.judge_aside(track, lambda: self._judge_standstill(track, reported))
@@ -93,17 +71,18 @@ class HangWatcher:
         reported.moved_again_at = reported.moved_again_at or time.monotonic()
         if time.monotonic() - reported.moved_again_at >= SECONDS_TO_RAISE and not track.leaving:
             reported.reported_at = reported.moved_again_at = None
-            self._on_moving_again()
+            self._handler.on_moving_again()
 
     def _judge_standstill(self, track: JobTrack, reported: Reported) -> None:
         """Pass the report on, unless the job has moved or ended meanwhile."""
         since = track.still_since
         try:
             report, states = self._report_on(track)
-            if report.findings and track.still_since == since and not (track.has_ended or self._sampler.is_stopped):
+            is_over = track.has_ended or self._sampler.stopped.is_set()
+            if report.findings and track.still_since == since and not is_over:
                 own_pids = [track.job.pid, *track.ranks] if len(self._sampler.tracks) > 1 else []
                 reported.reported_at, reported.moved_again_at = time.monotonic(), None
-                is_settled = self._on_report(Standstill(report, states, own_pids, since))
+                is_settled = self._handler.on_standstill(report, states, own_pids, since)
                 reported.settled_since = since if is_settled else None
         finally:
             reported.judged_at = time.monotonic()
@@ -111,14 +90,18 @@ class HangWatcher:
     def _report_on(self, track: JobTrack) -> tuple[Report, RankStates]:
         """Judge a job, together with its other nodes if it has any."""
         states = self._sampler.states_for_a_verdict(track)
-        report = self._judge(states, track.job.names(), ())
+        report = self._judge(track, AllNodes(states))
         point = None if states.is_whole else gather_point_of(track.job, Job())
         if point is None:
             return report, states
         has_the_rank = any(finding.severity == "error" and finding.ranks for finding in report.findings)
         join_seconds = min(SECONDS_TO_SHARE_A_VERDICT, self._timeout) if has_the_rank else self._timeout
         nodes = gather_states(point, lambda: self._latest_of(states, track), join_seconds)
-        return self._judge(nodes.states, track.job.names(), nodes.untested), nodes.states
+        return self._judge(track, nodes), nodes.states
+
+    def _judge(self, track: JobTrack, nodes: AllNodes) -> Report:
+        run, untested = self._run, ReportPart(untested=nodes.untested)
+        return hang_report(nodes.states, run.case(), run.options, run.catalog, track.job.names(), untested)
 
     def _latest_of(self, judged: RankStates, track: JobTrack) -> RankStates:
         """The states for other nodes, which may join much later. Those that were judged hold until a rank stirs."""

@@ -29,22 +29,23 @@ class Seen(NamedTuple):
 class LastSeen:
     """The latest states of a job, and those of its latest standstill."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
+    def __init__(self) -> None:
         self.latest: Seen | None = None
         self._standstill: Seen | None = None
         self._ranks_leaving = 0
 
-    def take(self, round: Round) -> None:
+    def take(self, round: Round, sampler: Sampler) -> None:
         """Keep what a round has seen, unless the job has begun to die: then the ranks have moved on."""
-        if round.counts_moved:
-            self._forget_the_standstill()
-        track, is_still = round.track, self._sampler.is_still(round.track)
+        if round.counts_moved:  # The ranks are no longer where they were.
+            self._standstill = None
+            if self.latest and self.latest.states.still_seconds:
+                self.latest = None
+        track, is_still = round.track, sampler.is_still(round.track)
         is_recent = self.latest is not None and self.latest.age < SECONDS_TO_DIE
         is_dying = (is_recent and track.leaving > self._ranks_leaving) or (track.leaving and not is_still)
         if round.was_sampled and not is_dying:
             self._ranks_leaving = track.leaving
-            self._remember(self._sampler.states(track, None if is_still else time.monotonic()), is_still)
+            self._remember(sampler.states(track, None if is_still else time.monotonic()), is_still)
 
     def _remember(self, states: RankStates, is_still: bool) -> None:
         self.latest = Seen(time.monotonic(), states)
@@ -52,12 +53,6 @@ class LastSeen:
         was_just_idle = before is not None and not before.states.shows_progress and before.age < SECONDS_TO_RAISE
         if is_still and not (was_just_idle and states.shows_progress):
             self._standstill = self.latest
-
-    def _forget_the_standstill(self) -> None:
-        """Take in that the job has called another collective, so that the ranks are no longer where they were."""
-        self._standstill = None
-        if self.latest and self.latest.states.still_seconds:
-            self.latest = None
 
     def now(self) -> RankStates | None:
         """Where the ranks were when all were last there."""

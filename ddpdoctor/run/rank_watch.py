@@ -6,24 +6,24 @@ import threading
 from typing import Callable
 
 from ddpdoctor.inside.hook._ddpdoctor_rank import tick_seconds
-from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.ranks.job_track import JobTrack
 from ddpdoctor.ranks.sampler import Pace, Round, Sampler
 from ddpdoctor.ranks.sources.hook import HookSource
 from ddpdoctor.ranks.sources.py_spy import PySpySource
 from ddpdoctor.run.decision import say
+from ddpdoctor.run.state import Run
 
 
 class RankWatcher:
     """Samples the ranks in a thread, while it is entered. A fault in it costs one round."""
 
-    def __init__(self, folder: str, hang_timeout: float, catalog: Catalog) -> None:
-        pace = Pace(tick_seconds(hang_timeout), overdue_after=hang_timeout, is_sparing=True)
-        hook = HookSource(folder, pace.pause)
+    def __init__(self, run: Run) -> None:
+        pace = Pace(tick_seconds(run.flags.hang_timeout), overdue_after=run.flags.hang_timeout, is_sparing=True)
+        hook = HookSource(run.folder, pace.pause)
         # py-spy reads a rank that has not yet imported torch, and so writes no heartbeat.
-        self.sampler = Sampler(hook.jobs, (hook, PySpySource()), pace, catalog)
+        self.sampler = Sampler(hook.jobs, (hook, PySpySource()), pace, run.catalog)
         self.listeners: list[Callable[[Round], None]] = []
-        self.faults: list[str] = []
+        self._run, self._fault = run, ""
         self._being_judged: set[JobTrack] = set()
         self._thread = threading.Thread(target=self.sampler.run, args=(self._pass_on, self._on_fault), daemon=True)
 
@@ -32,7 +32,7 @@ class RankWatcher:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.sampler.stop()
+        self.sampler.stopped.set()
         self._thread.join()
 
     def judge_aside(self, track: JobTrack, judge: Callable[[], None]) -> None:
@@ -56,6 +56,7 @@ class RankWatcher:
 
     def _on_fault(self, error: Exception) -> None:
         """Tell of the first fault at once, since a job that hangs has no end at which it could be told."""
-        if not self.faults:
-            self.faults.append(f"{type(error).__name__}: {error}")
-            say(f"ddpdoctor: a fault in the doctor may keep it from seeing a hang: {self.faults[0]}")
+        if not self._fault:
+            self._fault = f"{type(error).__name__}: {error}"
+            self._run.faults.append(self._fault)
+            say(f"ddpdoctor: a fault in the doctor may keep it from seeing a hang: {self._fault}")

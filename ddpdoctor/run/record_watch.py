@@ -4,38 +4,23 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
-from typing import Callable, Sequence
 
-from ddpdoctor.diagnosis.parts import ReportPart
 from ddpdoctor.inside.hook._ddpdoctor_recorders import pause_at
-from ddpdoctor.model.options import Options
-from ddpdoctor.model.problem import Case, Finding
-from ddpdoctor.plugins.catalog import Catalog
 from ddpdoctor.ranks.job_track import JobTrack
 from ddpdoctor.ranks.records import judge_records
 from ddpdoctor.ranks.sampler import Round
 from ddpdoctor.run.rank_watch import RankWatcher
+from ddpdoctor.run.state import Run
 
 
 class RecordWatcher:
     """Listens to the sampler's rounds, and keeps the latest finding of each code."""
 
-    def __init__(
-        self,
-        ranks: RankWatcher,
-        options: Options,
-        catalog: Catalog,
-        case: Callable[[], Case],
-        on_findings: Callable[[Sequence[Finding]], None],
-    ) -> None:
-        self.part = ReportPart()
-        """For the last report."""
-        self._ranks, self._options, self._catalog = ranks, options, catalog
-        self._case, self._on_findings = case, on_findings
+    def __init__(self, run: Run, ranks: RankWatcher) -> None:
+        self._run, self._ranks = run, ranks
         self._judged_at: dict[JobTrack, float] = {}
-        ranks.listeners.append(self._after_round)
 
-    def _after_round(self, round: Round) -> None:
+    def after_round(self, round: Round) -> None:
         track, now = round.track, time.monotonic()
         if round.is_last:  # The other nodes may have ended, so nothing waits for them.
             self._judged_at.pop(track, None)
@@ -51,12 +36,13 @@ class RecordWatcher:
                 self._judged_at[track] = time.monotonic()
 
     def _judge(self, track: JobTrack, with_other_nodes: bool) -> None:
-        latest = judge_records(track, self._case(), self._options, self._catalog, with_other_nodes)
-        both = self.part + latest
+        run = self._run
+        latest = judge_records(track, run.case(), run.options, run.catalog, with_other_nodes)
+        both = run.recorded + latest
         findings = {finding.code: finding for finding in both.findings}
         # A check that has found something, or has crashed, doesn't pass later.
-        faults = [check for check in self.part.checks if check.status not in ("passed", "skipped")]
-        checks = {check.id: check for check in (*self.part.checks, *latest.checks, *faults)}
+        faults = [check for check in run.recorded.checks if check.status not in ("passed", "skipped")]
+        checks = {check.id: check for check in (*run.recorded.checks, *latest.checks, *faults)}
         ignored = tuple(set(both.ignored))
-        self.part = replace(both, findings=(*findings.values(),), checks=(*checks.values(),), ignored=ignored)
-        self._on_findings(latest.findings)
+        run.recorded = replace(both, findings=(*findings.values(),), checks=(*checks.values(),), ignored=ignored)
+        run.tell_once(latest.findings)

@@ -132,19 +132,14 @@ if sys.platform == "win32":
     import _winapi
     import msvcrt
 
-    def readable(descriptors: list[int], wait: bool) -> list[int]:
-        """Those of the pipes that have data or are closed. Windows has no `select` for pipes."""
-        while True:
-            ready = [descriptor for descriptor in descriptors if _is_readable(descriptor)]
-            if ready or not wait:
-                return ready
-            time.sleep(POLL_SECONDS)
-
     def wait_for_output(command_ended: int) -> list[int]:
-        """Wait until the job has written or the command has ended, and return which."""
-        return readable([SOURCE, command_ended], wait=True)
+        """Wait until the job has written or the command has ended, and return which. There is no `select` for pipes."""
+        while not (ready := list(filter(is_readable, (SOURCE, command_ended)))):
+            time.sleep(POLL_SECONDS)
+        return ready
 
-    def _is_readable(descriptor: int) -> bool:
+    def is_readable(descriptor: int) -> bool:
+        """Whether it has data or is closed."""
         try:
             return bool(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor), 0)[0])
         except OSError:
@@ -160,9 +155,9 @@ else:
     import fcntl
     import termios
 
-    def readable(descriptors: list[int], wait: bool) -> list[int]:
-        """Those of the descriptors that have data or are closed."""
-        return select.select(descriptors, [], [], None if wait else 0)[0]
+    def is_readable(descriptor: int) -> bool:
+        """Whether it has data or is closed."""
+        return bool(select.select([descriptor], [], [], 0)[0])
 
     class TerminalModes:
         """Gives the real terminal the modes that the job sets on its own.
@@ -213,10 +208,10 @@ def carry_commands_output(command_ended: int, target: Target, copier: Copier) ->
     bytes_after_end, empty_at = 0, 0.0
     while bytes_after_end < MAX_PENDING_BYTES:  # A background worker may never leave the pipe empty.
         has_ended = command_ended in wait_for_output(command_ended)
-        if has_ended and not readable([SOURCE], wait=False):
+        if has_ended and not is_readable(SOURCE):
             break
         chunk, now = Chunk(read(), empty_at), time.time()
-        if not readable([SOURCE], wait=False):
+        if not is_readable(SOURCE):
             empty_at = now
         has_a_reader = bool(chunk.data) and target.write(chunk.data)
         copier.add(chunk)

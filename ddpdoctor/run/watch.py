@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from dataclasses import replace
-from typing import Callable, Sequence
+from typing import Sequence
 
 from ddpdoctor.model.activity import Firing, JobActivity, OneProcess
 from ddpdoctor.model.hook_messages import Decided, Examining, Fault, Joined, Joining, TorchImported
 from ddpdoctor.model.serialize import from_json
+from ddpdoctor.output.progress import Progress
+from ddpdoctor.output.terminal import write_report
 from ddpdoctor.ranks.sources.hook_channel import HookChannel
-from ddpdoctor.run.decision import Decision
+from ddpdoctor.run.decision import Decision, announce
 from ddpdoctor.run.job_folder import JobFolder
 from ddpdoctor.run.processes import ProcessSurvey
 from ddpdoctor.run.pythonpath import uses_of_pythonpath
+from ddpdoctor.run.state import Run
 
 FASTEST_POLL_SECONDS = 0.05
 SLOWEST_POLL_SECONDS = 2.0
@@ -31,23 +35,19 @@ SLOWING = 0.02
 class JobWatcher:
     """Reads the job's events in a thread, while it is entered. A fault in it ends only the watching."""
 
-    def __init__(
-        self,
-        folder: str,
-        words: Sequence[str],
-        activity: JobActivity,
-        on_decision: Callable[[Decision], None],
-        on_progress: Callable[[str], None],
-        on_change: Callable[[JobActivity], None],
-    ) -> None:
-        self.activity = activity
-        self.faults: list[str] = []
-        """What went wrong in the hook, in a doctor that it started, or here."""
-        self.has_joined = False
-        """Whether a call of `init_process_group` has returned."""
-        self._folder, self._words = JobFolder(folder), words
-        self._on_decision, self._on_progress, self._on_change = on_decision, on_progress, on_change
-        self._events = HookChannel(folder)
+    def __init__(self, run: Run, words: Sequence[str]) -> None:
+        run.is_watched = True
+        run.activity = JobActivity(
+            fix=run.flags.fix,
+            examined=bool(run.decisions),
+            unhooked=(run.command.python_and_options,) if run.command.ignores_pythonpath else (),
+            is_wrapped=not run.command.is_readable,
+            hook_is_on_pythonpath=not run.pythonpath_uses,
+            pythonpath_uses=run.pythonpath_uses,
+        )
+        self._run, self._folder, self._words = run, JobFolder(run.folder), words
+        self._progress = Progress(None)
+        self._events = HookChannel(run.folder)
         self._survey = ProcessSurvey(self._events.has_loaded_the_hook)
         self._last_event = self._last_survey = self._last_tidy = time.monotonic()
         self._has_a_group = False
@@ -63,6 +63,7 @@ class JobWatcher:
     def __exit__(self, *_: object) -> None:
         self._stop.set()
         self._thread.join()
+        self._progress.stop()
 
     def _follow(self) -> None:
         try:
@@ -78,7 +79,7 @@ class JobWatcher:
             self._folder.stop_watching()
             self._catch_up()
         except Exception as error:
-            self.faults.append(f"{type(error).__name__}: {error}")
+            self._run.faults.append(f"{type(error).__name__}: {error}")
 
     def _survey_pause(self) -> float:
         """Once the ranks have made their group, there is little left to find, and a survey takes their CPUs."""
@@ -88,37 +89,45 @@ class JobWatcher:
         return min(longest, max(shortest, SLOWING * (time.monotonic() - self._last_event)))
 
     def _catch_up(self) -> None:
-        before = self.activity
+        run, before = self._run, self._run.activity
         for _, event in self._events.new_events():
             self._last_event = time.monotonic()
             self._take(event)
-        self.activity = replace(self.activity, unhooked=tuple(self._survey.unhooked), scripts=self._survey.scripts)
+        run.activity = replace(run.activity, unhooked=tuple(self._survey.unhooked), scripts=self._survey.scripts)
         if before.hook_is_on_pythonpath and len(self._survey.scripts) != self._scripts_searched:
             self._scripts_searched = len(self._survey.scripts)
-            self.activity = replace(self.activity, pythonpath_uses=uses_of_pythonpath(self._survey.scripts, os.environ))
-        if any(getattr(self.activity, field) != getattr(before, field) for field in JUDGED_AT_ONCE):
-            self._on_change(self.activity)
+            run.activity = replace(run.activity, pythonpath_uses=uses_of_pythonpath(self._survey.scripts, os.environ))
+        if any(getattr(run.activity, field) != getattr(before, field) for field in JUDGED_AT_ONCE):
+            run.tell_once(run.judge_activity().findings)
 
     def _take(self, event: object) -> None:
+        run, activity = self._run, self._run.activity
         if isinstance(event, Examining):
-            self._on_progress(event.activity)
-        elif isinstance(event, Fault) and event.error not in self.faults:
-            self.faults.append(event.error)
-        self._has_a_group |= isinstance(event, Joining)
-        self.has_joined |= isinstance(event, Joined)
-        self.activity = _after(event, self.activity)
-        if isinstance(event, Decided):
-            self._on_decision(from_json(Decision, event.decision))
+            if not self._progress.is_running:
+                self._progress = Progress(sys.stderr, redraws=False).start()  # The job may be printing too.
+            self._progress(event.activity)
+        elif isinstance(event, Decided):
+            run.activity = replace(activity, examined=True)
+            self._announce(from_json(Decision, event.decision))
+        elif isinstance(event, Fault) and event.error not in run.faults:
+            run.faults.append(event.error)
+        elif isinstance(event, TorchImported):
+            run.activity = replace(activity, hook_saw_torch=True)
+        elif isinstance(event, Firing) and event not in activity.fired:
+            run.activity = replace(activity, fired=(*activity.fired, event))
+        elif isinstance(event, Joining):
+            self._has_a_group = True
+            through = tuple(sorted({*activity.group_made_through, *event.through}))
+            run.activity = replace(activity, group_made_through=through)
+        elif isinstance(event, Joined):
+            run.has_joined = True
+        elif isinstance(event, OneProcess) and event.asked > 1:
+            run.activity = replace(activity, one_process=activity.one_process or event)
 
-
-def _after(event: object, activity: JobActivity) -> JobActivity:
-    """The job's activity with one more event."""
-    if isinstance(event, TorchImported):
-        return replace(activity, hook_saw_torch=True)
-    if isinstance(event, Firing) and event not in activity.fired:
-        return replace(activity, fired=(*activity.fired, event))
-    if isinstance(event, Joining):
-        return replace(activity, group_made_through=tuple(sorted({*activity.group_made_through, *event.through})))
-    if isinstance(event, OneProcess) and event.asked > 1:
-        return replace(activity, one_process=activity.one_process or event)
-    return replace(activity, examined=True) if isinstance(event, Decided) else activity
+    def _announce(self, decision: Decision) -> None:
+        """Announce an examination that the hook asked for."""
+        self._progress.stop()
+        said_before = {line for earlier in self._run.decisions for line in earlier.said}
+        self._run.decisions.append(decision)
+        decision = replace(decision, said=tuple(line for line in decision.said if line not in said_before))
+        announce(decision, self._run.flags, lambda: write_report(decision.report, sys.stderr, self._run.output.verbose))

@@ -81,7 +81,7 @@ def socket_inodes(pid: int) -> set[int]:
     descriptors: list[str] = []
     with contextlib.suppress(OSError):
         descriptors = os.listdir(f"/proc/{pid}/fd")
-    targets = (_target(pid, int(descriptor)) for descriptor in descriptors)
+    targets = (_target(pid, f"fd/{descriptor}") for descriptor in descriptors)
     return {int(target[len("socket:[") : -1]) for target in targets if target.startswith("socket:[")}
 
 
@@ -105,7 +105,7 @@ def file_in_use(pid: int) -> str:
     descriptor = int(call[2], 16)
     if descriptor < len(STREAMS):
         return STREAMS[descriptor]
-    target = _target(pid, descriptor)
+    target = _target(pid, f"fd/{descriptor}")
     return target if target.startswith("/") else ""
 
 
@@ -141,7 +141,7 @@ def has_children(pid: int) -> bool:
 
 def may_read_a_terminal(pid: int) -> bool:
     """Whether a person may be able to type into the standard input of a process."""
-    target = _target(pid, 0)
+    target = _target(pid, "fd/0")
     return not target or target.startswith(("/dev/pts/", "/dev/tty"))
 
 
@@ -181,19 +181,17 @@ def source_root(pid: int) -> str:
 
 def namespace(pid: int, kind: str) -> str:
     """The id of a process's namespace of this kind, or "" if that can't be read."""
-    with contextlib.suppress(OSError):
-        return os.readlink(f"/proc/{pid}/ns/{kind}")
-    return ""
+    return _target(pid, f"ns/{kind}")
 
 
 def _stat(pid: int, thread: int) -> list[str]:
     return _read(f"/proc/{pid}/task/{thread}/stat").rpartition(")")[2].split()
 
 
-def _target(pid: int, descriptor: int) -> str:
-    """What a file descriptor is open on, or "" if that can't be read."""
+def _target(pid: int, link: str) -> str:
+    """What a link among the process's files leads to, or "" if that can't be read."""
     with contextlib.suppress(OSError):
-        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+        return os.readlink(f"/proc/{pid}/{link}")
     return ""
 
 
