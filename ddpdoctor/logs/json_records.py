@@ -27,6 +27,8 @@ class LineWriter:
     def __init__(self) -> None:
         self._last_values: dict[tuple[str, Path], int] = {}
         """For each rank, and each field of an unknown name that has held several words: the hash of its value."""
+        self._labels: set[int] = set()
+        """The hashes of the words that have stood beside a record's message."""
 
     def lines_of(self, record: Any) -> list[str]:
         """A record's text, with its time, rank and level as the prefixes that a plain log has."""
@@ -35,9 +37,10 @@ class LineWriter:
         time = next((f"{value} " for value in values.values() if re.fullmatch(DATE, value)), "")
         rank = next((f"[rank{values[key]}]: " for key in RANK_KEYS if values.get(key, "").isdigit()), "")
         level = "WARNING: " if any(values.get(key, "").upper().startswith("WARN") for key in LEVEL_KEYS) else ""
+        has_a_message = any(path[-1] in MESSAGE_KEYS and isinstance(value, str) for path, value in fields)
         lines, notes = [], []
         for path, value in fields:
-            if isinstance(value, str) and self._is_the_jobs_text(rank, path, value):
+            if isinstance(value, str) and self._is_the_jobs_text(rank, path, value, has_a_message):
                 lines += re.split(r"\r\n|[\r\n]", value.rstrip("\r\n"))
             elif value and TELLS_OF_THE_JOB.search(path[-1]):
                 notes.append(f"{path[-1]}={value}")
@@ -45,10 +48,12 @@ class LineWriter:
             lines.insert(0, " ".join(notes))
         return [f"{time}{rank}{level}{line}" for line in lines]
 
-    def _is_the_jobs_text(self, rank: str, path: Path, value: str) -> bool:
-        """Words under an unknown key count if they differ from its last, since a collector's labels repeat."""
+    def _is_the_jobs_text(self, rank: str, path: Path, value: str, has_a_message: bool) -> bool:
+        """Words under an unknown key count unless they repeat, as a collector's labels do."""
         if path[-1] in MESSAGE_KEYS or "\n" in value:
             return True
+        if has_a_message:
+            return " " in value and not re.fullmatch(DATE, value) and self._is_new(value)
         last = self._last_values.get((rank, path))
         if last is None and (" " not in value or re.fullmatch(DATE, value)):
             return False
@@ -56,11 +61,18 @@ class LineWriter:
             self._last_values[rank, path] = hash(value)
         return last != hash(value)
 
+    def _is_new(self, value: str) -> bool:
+        """Whether these words have not been seen before."""
+        is_new = hash(value) not in self._labels
+        if len(self._labels) < MAX_FIELDS:
+            self._labels.add(hash(value))
+        return is_new
+
 
 def records_in(document: Any) -> list[Any]:
     """The records of a document, the oldest first: a notebook's outputs, or the items with a time and the rest."""
     if isinstance(document, dict) and "nbformat" in document:
-        return [_notebook_text(document.get("cells"))]
+        return [_notebook_text(document)]
     timed: list[Any] = []
     rest = _without_timed_items(document, timed)
     # Those of one moment stay in the order in which they were written.
@@ -73,10 +85,11 @@ def is_newest_first(records: Iterable[Any]) -> bool:
     return sum((one > other) - (one < other) for one, other in zip(times, times[1:])) > 0
 
 
-def _notebook_text(cells: Any) -> str:
+def _notebook_text(notebook: Any) -> str:
     """What the cells printed or raised. A notebook holds the former with its line breaks, and the latter without."""
-    line_ends = {("", "outputs", "text"): "", ("", "outputs", "traceback"): "\n"}
-    return "".join(f"{text}{line_ends[path]}" for path, text in _fields_of(cells) if path in line_ends) + "\n"
+    line_ends = {("outputs", "text"): "", ("outputs", "traceback"): "\n"}
+    outputs = ((path[-2:], text) for path, text in _fields_of(notebook))
+    return "".join(f"{text}{line_ends[kind]}" for kind, text in outputs if kind in line_ends) + "\n"
 
 
 def _without_timed_items(value: Any, timed: list[Any], depth: int = 0) -> Any:

@@ -102,7 +102,8 @@ def _was_flushed_as_the_job_died(sequel: Sequel) -> bool:
 
 def _works_and_does_not_fail(sequel: Sequel) -> bool:
     timeline = sequel.log.timeline
-    has_printed_much = timeline.ordinary_lines > timeline.buffered_lines and not sequel.start.follows_an_end
+    may_be_work = sequel.start.mark is Mark.OPENING or not sequel.start.follows_an_end
+    has_printed_much = may_be_work and timeline.ordinary_lines > timeline.buffered_lines
     return not sequel.failed and (sequel.has_trained or timeline.has_filled_a_bar or has_printed_much)
 
 

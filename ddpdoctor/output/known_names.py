@@ -9,16 +9,20 @@ from ddpdoctor.output.names import Name, NameKind, is_private_host
 
 # These are in paths and logs everywhere, and to replace them there would hide nothing.
 GENERIC_NAMES = frozenset(
-    """admin administrator all and anaconda app base check cluster code compute conda container cpu cuda data ddp
-    ddpdoctor debian default desktop dev docker doctor env error file gloo gpu head home host lab lib lightning linux
-    local login main master model nccl node not nvidia port public python pytorch rank root run runner server shared
-    site slurm store system tcp test the tmp torch torchrun train trainer ubuntu usr user venv windows work worker
+    """accelerate admin administrator all anaconda and app base check cluster code compute conda container cpu cuda
+    data ddp ddpdoctor debian deepspeed default desktop dev docker doctor env error file gloo gpu head home host lab
+    lib lightning linux local login main master megatron model nccl nobody node not nvidia packages port public
+    python pytorch rank root run runner server shared site slurm store system tcp test the tmp torch torchrun train
+    trainer transformers ubuntu user usr venv vllm windows work worker
     """.split()  # noqa: SIM905
 )
 # Advice needs these words, as in `max_split_size_mb`. In a path they are names.
 ALSO_WORDS = frozenset(
-    """agent batch build cache checkpoint client dataset driver idle job jobs launcher mark max memory network none
-    page project ray service storage triton unknown will""".split()  # noqa: SIM905
+    """agent attach batch build cache checkpoint client cloud collective dataset datasets device driver explain
+    gateway idle install job jobs kubernetes launch launcher machine mamba manager mark max memory models network
+    none notebook page pip pod poetry process project ray scan scratch script service spawn ssh storage tools
+    training triton unknown will wsl
+    """.split()  # noqa: SIM905
 )
 BEFORE_A_NAME = r"(?i)(?:://|(?:name|address|user) '|addr[= ]|(?:user|name|host)=)$"
 AFTER_A_NAME = r":\d{4,5}\b|:\d+:\d"

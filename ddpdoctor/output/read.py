@@ -17,9 +17,9 @@ from ddpdoctor.util.text import decode
 
 MAX_BYTES = 16 * 1024 * 1024
 MAX_DEPTH = 64
-# `schema_version` is a report's first key, unless a tool has sorted the keys.
-START = re.compile(r'\{\s*"schema_version"')
-BEFORE_THE_KEY = re.compile(r'^([^\n"{]{0,200})"schema_version"', re.MULTILINE)
+# `schema_version` is a report's first key, and `backend` is if a tool has sorted the keys.
+START = re.compile(r'\{\s*"(?:schema_version|backend)"')
+BEFORE_THE_KEY = re.compile(r'^([^\n"{]{0,200})(?:\{ ?)?"schema_version"', re.MULTILINE)
 LINES_OF_THE_SHORTEST_REPORT = 10
 
 

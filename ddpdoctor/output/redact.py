@@ -23,8 +23,6 @@ USER_KEYS = frozenset({"user", "username"})
 HIDDEN_KEYS = frozenset({"serial", "cmdline", "arguments"})
 # Their values come from a fixed vocabulary.
 FIXED_KEYS = {"code", "severity", "status", "verdict", "kind", "proof", "outcome", "stage", "failed_stage", "activity"}
-# A Problem or a check declares these, so a word in them is never a user's or a host's name.
-DECLARED_FIELDS = frozenset({("findings", "title"), ("findings", "why"), ("subjects", "title"), ("tool", "command")})
 
 ALIAS = re.compile(r"<(host|user|address|gpu)-\d+>")
 DEVICE_IDS = re.compile(r"(?i)\b(?:GPU|MIG)-(?:GPU-)?[0-9a-f]{4,8}(?:-[0-9a-f]{1,12}){0,4}\b")
@@ -71,19 +69,19 @@ class Redactor:
             for start, end, kind in names_in(text):
                 self._known.add(kind, text[start:end])
 
-    def _value(self, value: Any, key: str, parent: str = "") -> Any:
+    def _value(self, value: Any, key: str) -> Any:
         if isinstance(value, (str, list)) and value and key in HIDDEN_KEYS:
             return HIDDEN
         if isinstance(value, dict):
-            return {self._key(name): self._value(item, name.lower(), key) for name, item in value.items()}
+            return {self._key(name): self._value(item, name.lower()) for name, item in value.items()}
         if isinstance(value, list):
-            return [self._value(item, key, parent) for item in value]
-        return self._text(value, key, parent) if isinstance(value, str) else value
+            return [self._value(item, key) for item in value]
+        return self._text(value, key) if isinstance(value, str) else value
 
     def _key(self, key: str) -> str:
         return key if re.fullmatch("[a-z_]+|[A-Z0-9_]+", key) else self._text(without_secrets(key))
 
-    def _text(self, text: str, key: str = "", parent: str = "") -> str:
+    def _text(self, text: str, key: str = "") -> str:
         if key in FIXED_KEYS and re.fullmatch("[a-z0-9-]*", text):
             return text
         kind = self._known.kind_of(text) if text and key in HOST_KEYS | USER_KEYS else None
@@ -91,7 +89,7 @@ class Redactor:
             return self._alias(kind, text)
         text = DEVICE_IDS.sub(lambda found: self._alias("gpu", found[0]), text)
         text = self._home.sub("~", text)
-        names = [*names_in(text), *(() if (parent, key) in DECLARED_FIELDS else self._known.found_in(text))]
+        names = [*names_in(text), *self._known.found_in(text)]
         text = self._with_aliases(text, ((start, end, kind, text[start:end]) for start, end, kind in names))
         return self._with_aliases(text, ((start, end, "address", name) for start, end, name in addresses_in(text, key)))
 

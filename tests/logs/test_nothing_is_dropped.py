@@ -99,3 +99,19 @@ def test_a_traceback_after_a_setting_that_is_longer_than_the_start_that_is_sniff
 
 def test_a_traceback_after_binary_output():
     assert codes(bytes(range(1, 128)) * 9 + b"\n" + FAILURE.encode()) == ["cuda-oom"]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [lambda number: {"tags": ["team vision", "cost center 4"]}, lambda number: {"source": f"trainer pod {number % 2}"}],
+    ids=["a list", "in turns"],
+)
+def test_a_collectors_labels_are_no_output_that_follows_a_failure(labels):
+    lines = (steps(5) + FAILURE + steps(150)).splitlines()
+    records = "".join(row(message=line, **labels(number)) for number, line in enumerate(lines))
+    assert explain(records).verdict == "not-ready"
+
+
+def test_a_notebook_of_format_3_is_read():
+    cell = {"outputs": [{"traceback": FAILURE.splitlines()}]}
+    assert codes(json.dumps({"nbformat": 3, "worksheets": [{"cells": [cell]}]})) == ["cuda-oom"]

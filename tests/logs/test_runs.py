@@ -34,6 +34,7 @@ def test_the_last_run_is_explained_and_the_report_says_so(start):
     [
         OPENING + FIRST + OPENING + steps(5),
         OPENING + FIRST + steps(20),
+        OPENING + FIRST + OPENING + "".join(f"copying shard file {number} to storage\n" for number in range(400)),
         OPENING + traceback(OUT_OF_MEMORY) + OPENING + steps(5),
         OPENING + traceback(OUT_OF_MEMORY) + steps(400),
         OPENING + FIRST + TALK + "100%|██| 7/7 [22:09<00:00, 189.95s/it]\n",

@@ -117,10 +117,15 @@ def test_a_user_whose_name_is_a_word_gets_advice_that_works(name):
     assert redacted(advice, user=name) == advice
 
 
-def test_only_a_findings_title_is_the_doctors_own():
-    document = redact({"user": "loki", "tables": [{"title": "Of loki"}], "findings": [{"why": "See a.wiki.corp."}]})
-    assert document["tables"] == [{"title": "Of <user-1>"}]
-    assert document["findings"] == [{"why": "See <host-1>."}]
+def test_a_plug_ins_title_may_hold_a_name():
+    document = redact({"user": "loki", "findings": [{"title": "loki has no quota", "why": "See a.wiki.corp."}]})
+    assert document["findings"] == [{"title": "<user-1> has no quota", "why": "See <host-1>."}]
+
+
+@pytest.mark.parametrize("name", ["accelerate", "deepspeed", "device", "launch", "training"])
+def test_a_user_who_is_named_after_the_work_gets_commands_that_work(name):
+    commands = "ACCELERATE_USE_CPU=true CUDA_LAUNCH_BLOCKING=1 deepspeed; tmux new -s training; cuda.set_device(0)"
+    assert redacted(commands, user=name) == commands
 
 
 @pytest.mark.parametrize(

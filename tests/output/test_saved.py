@@ -119,8 +119,9 @@ def with_prefix(layout):
         with_prefix("2025-03-01T10:00:00.{0:09}Z {1}").encode(),
         with_prefix("{0:6}\t{1}").encode(),
         gzip.compress(TEXT.encode()),
+        ('{"level": "info"}\n' + json.dumps(json.loads(TEXT), indent=2, sort_keys=True)).encode(),
     ],
-    ids=["srun -l", "kubectl --prefix", "kubectl --timestamps", "cat -n", "gzip"],
+    ids=["srun -l", "kubectl --prefix", "kubectl --timestamps", "cat -n", "gzip", "sorted keys after other JSON"],
 )
 def test_a_report_with_prefixes_or_in_an_archive_opens(tmp_path, data):
     (tmp_path / "report").write_bytes(data)
