@@ -68,7 +68,8 @@ def _attach_on_every_node(case: Case, job: RankStates) -> Step:
     nodes = [rank.who.node for rank in job.each() if rank.who.pid is not None]
     nnodes = job.nnodes or max(2, math.ceil((job.world_size or 0) * len(set(nodes)) / max(1, len(nodes))))
     if not job.slurm_job:
-        return Step("On every node, within two minutes:", code=(f"ddpdoctor attach --nnodes {nnodes}",))
+        attach = f"ddpdoctor attach --nnodes {nnodes}"
+        return Step("On every node, within two minutes:", code=(attach,))
     srun = f"srun --overlap --jobid={job.slurm_job} --nodes={nnodes} --ntasks-per-node=1"
     return Step("", (f"{srun} {case.shell.command(*case.doctor)} attach",))
 

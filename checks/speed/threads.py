@@ -8,7 +8,7 @@ import operator
 from dataclasses import dataclass
 from typing import Iterator, Sequence
 
-from ddpdoctor import Case, Change, Facts, Finding, Problem, RankRecords, Recorder, Remedy, Step, check, count
+from ddpdoctor import Case, Change, Facts, Finding, Problem, RankRecords, Recorder, Remedy, check, count
 
 from ..facts.limits import Limits
 from ..inside.threads import record_threads
@@ -47,15 +47,7 @@ def _fix_too_many_threads(case: Case) -> Iterator[Remedy]:
     """Reads `threads`, the number for each rank."""
     threads = case.details.get("threads", 1)
     yield Remedy(
-        f"give each rank {count(threads, 'thread')}.",
-        steps=(
-            Step(
-                "Where each rank starts, in place of any other such call:", code=(f"torch.set_num_threads({threads})",)
-            ),
-        ),
-    )
-    yield Remedy(
-        "if the code doesn't call torch.set_num_threads, set the number from outside.",
+        f"give each rank {count(threads, 'thread')}. If the code calls torch.set_num_threads, change that number too.",
         change=Change(env={"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}),
     )
 
@@ -64,8 +56,8 @@ TOO_MANY_THREADS = Problem(
     code="too-many-threads",
     title="The ranks have more threads than CPUs",
     why=(
-        "By default torch gives every process a thread for each core. Each operation on the CPU waits for all of its "
-        "threads, so the ranks hold each other up."
+        "By default torch and NumPy give every process a thread for each core. Each operation on the CPU waits for "
+        "all of its threads, so the ranks hold each other up."
     ),
     remedies=_fix_too_many_threads,
 )
@@ -84,7 +76,7 @@ def threads_fit_the_cpus(facts: Facts) -> Iterator[Finding]:
     if busy >= MIN_BUSY_SHARE * pool_seconds and waiting >= MIN_WAITING_SHARE * busy:
         yield TOO_MANY_THREADS.warning(
             f"On this node, {count(threads, 'thread')} of {count(len(ranks), 'rank')} share {count(cpus, 'CPU')}.",
-            f"torch's worker threads waited for a CPU for {waiting / busy:.0%} of the time in which they had work.",
+            f"Their compute threads waited for a CPU for {waiting / busy:.0%} of the time in which they had work.",
             threads=max(1, cpus // len(ranks)),
         )
 

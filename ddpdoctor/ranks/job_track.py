@@ -111,7 +111,7 @@ class JobTrack:
             self.job.world_size,
             self.job.has_other_nodes,
             self._members,
-            watched_seconds=round(now - start, 1),
+            watched_seconds=round(max(0.0, now - start), 1),
             still_seconds=round(max(0.0, now - self.still_since, self._seconds_asleep(start)), 1),
             pid=self.job.pid,
             slurm_job=whole_number(variables.get("SLURM_JOB_ID")) if allocated > 1 else None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any, Sequence
 
 from ddpdoctor.cluster.gather import Gather
@@ -51,7 +52,10 @@ def _with_other_nodes(own: RankRecords, track: JobTrack, catalog: Catalog) -> Ra
     names = {recorder.name for recorder in catalog.of(Recorder) if recorder.across_nodes}
     shared = RankRecords(tuple(record for record in own.records if record.name in names))
     point = gather_point_of(track.job, Job()) if shared.records else None
-    gathered = Gather(point, RECORDS, lambda: shared, SECONDS_TO_JOIN).gather() if point else None
+    if point is None:
+        return own
+    # The nodes may be gathering their states at the same time, on the point's own port.
+    gathered = Gather(replace(point, port=point.port + 1), RECORDS, lambda: shared, SECONDS_TO_JOIN).gather()
     if gathered is None:
         return own
     local = (record for record in own.records if record.name not in names)

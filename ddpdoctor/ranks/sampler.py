@@ -20,6 +20,8 @@ from ddpdoctor.ranks.track import RankTrack
 READERS = 4
 MAX_SECONDS_LATE = 2.0
 """If a round starts later than that, the doctor itself was suspended, and presumably the job with it."""
+MAX_SECONDS_FOR_A_ROUND = 60.0
+"""The same holds if a round takes longer than that. py-spy alone may take 10 s."""
 ROUNDS_OF_A_STANDSTILL = 3
 SECONDS_BETWEEN_SPARING_SAMPLES = 10.0
 
@@ -43,10 +45,16 @@ class Round(NamedTuple):
     """What one round did for one job."""
 
     track: JobTrack
+    began: float
     counts_moved: bool = False
     was_sampled: bool = False
     is_last: bool = False
     """The job has ended, or the sampler has been stopped."""
+
+    @property
+    def still_seconds(self) -> float:
+        """How long the job had made no progress when the round began. Only that time has a sample after it."""
+        return self.began - self.track.still_since
 
 
 class Sampler:
@@ -69,9 +77,10 @@ class Sampler:
                 try:
                     with self._lock:
                         for track in self._refresh(is_after_a_gap):
-                            after_round(Round(track, is_last=True))
+                            after_round(Round(track, began, is_last=True))
                         for track in self.tracks:
-                            after_round(Round(track, is_last=True) if is_last else self._sample(track, readers))
+                            this = Round(track, began, is_last=is_last)
+                            after_round(this if is_last else self._sample(this, readers))
                 except Exception as error:
                     on_fault(error)
                 is_after_a_gap = self._pause_after(began)
@@ -119,26 +128,26 @@ class Sampler:
         return [track for track in known if track not in found]
 
     def _pause_after(self, began: float) -> bool:
-        """Wait for the next round, and return whether the wait took far too long."""
+        """Wait for the next round, and return whether the last round or the wait took far too long."""
         pace, now = self._pace, time.monotonic()
         due = (now if pace.is_sparing else began) + pace.pause * random.uniform(1 - pace.jitter, 1 + pace.jitter)
         if pace.watch_seconds is not None:
             due = min([due, *(track.still_since + pace.watch_seconds for track in self.tracks)])
         self.stopped.wait(due - now)
-        return time.monotonic() - max(due, now) > MAX_SECONDS_LATE
+        return time.monotonic() - max(due, now) > MAX_SECONDS_LATE or now - began > MAX_SECONDS_FOR_A_ROUND
 
     def _status(self, pid: int) -> RankStatus:
         return next(filter(None, (source.status(pid) for source in self._sources)), RankStatus())
 
-    def _sample(self, track: JobTrack, readers: ThreadPoolExecutor) -> Round:
-        now, counts_moved = time.monotonic(), track.take_counts()
+    def _sample(self, round: Round, readers: ThreadPoolExecutor) -> Round:
+        track, now, counts_moved = round.track, round.began, round.track.take_counts()
         if self._pace.is_sparing and counts_moved and now - track.sampled_moving_at < SECONDS_BETWEEN_SPARING_SAMPLES:
-            return Round(track, counts_moved)
+            return round._replace(counts_moved=True)
         if not self._pace.is_sparing or self._is_due_for_measuring(track):
             track.measure_work()
         list(readers.map(self._sample_rank, track.ranks.values()))
         track.sampled_moving_at = now if counts_moved else float("-inf")
-        return Round(track, counts_moved, was_sampled=True)
+        return round._replace(counts_moved=counts_moved, was_sampled=True)
 
     def _is_due_for_measuring(self, track: JobTrack) -> bool:
         """Measuring a job's work costs more than a sample, so it gets rarer as the standstill lasts."""

@@ -56,13 +56,14 @@ class HangWatcher:
             reported = self._reported[track]
             self._handler.last_seen.take(round, self._sampler)
             self._tell_if_it_moves_again(track, reported)
-            if self._is_due(track, reported):
-                self._ranks.judge_aside(track, lambda: self._judge_standstill(track, reported))
+            if self._is_due(round, reported):
+                self._ranks.judge_aside(("standstill", track), lambda: self._judge_standstill(track, reported))
 
-    def _is_due(self, track: JobTrack, reported: Reported) -> bool:
+    def _is_due(self, round: Round, reported: Reported) -> bool:
+        track = round.track
         patience = max(self._timeout, MIN_SECONDS_FOR_LAUNCHERS if track.job.is_only_a_launcher else 0)
         was_just_judged = time.monotonic() - reported.judged_at < self._timeout / 4
-        return track.still_seconds >= patience and not was_just_judged and reported.settled_since != track.still_since
+        return round.still_seconds >= patience and not was_just_judged and reported.settled_since != track.still_since
 
     def _tell_if_it_moves_again(self, track: JobTrack, reported: Reported) -> None:
         """A timeout also takes a rank out of its collective, so this waits to see that none exits."""

@@ -5,15 +5,17 @@ The hook holds it before the first line of torchrun's own module, until a file i
 
 from __future__ import annotations
 
-import contextlib
 import os
+import time
 
 from ddpdoctor.inside.hook._ddpdoctor_hook import HELD, ON_HOLD, RELEASED
 from ddpdoctor.launchers.ask import output_of
 from ddpdoctor.launchers.command import Command
+from ddpdoctor.run.decision import say
 from ddpdoctor.run.execute import Execution
 from ddpdoctor.run.job_folder import JobFolder
 
+SECONDS_TO_RELEASE = 10.0
 # A torch.py of the user's is no package, and importing it would run it.
 IS_SAFE_TO_START = (
     "import sys, importlib.util as util; "
@@ -32,5 +34,12 @@ def start_held(command: Command, execution: Execution, folder: str) -> None:
 
 def release(folder: str) -> None:
     """Let a torchrun that is held go on. Unlike a new file, a new name needs no room on the disk."""
-    with contextlib.suppress(OSError):
-        os.rename(os.path.join(folder, ON_HOLD), os.path.join(folder, RELEASED))
+    on_hold, give_up = os.path.join(folder, ON_HOLD), time.monotonic() + SECONDS_TO_RELEASE
+    while os.path.exists(on_hold):
+        try:
+            os.rename(on_hold, os.path.join(folder, RELEASED))
+        except OSError as error:  # On Windows, a virus scanner may have it open.
+            if time.monotonic() > give_up:
+                say(f"ddpdoctor: torchrun waits until {on_hold} is renamed to {RELEASED}, which failed: {error}")
+                return
+            time.sleep(0.05)

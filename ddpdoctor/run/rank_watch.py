@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import threading
-from typing import Callable
+from typing import Callable, Hashable
 
 from ddpdoctor.inside.hook._ddpdoctor_rank import tick_seconds
-from ddpdoctor.ranks.job_track import JobTrack
 from ddpdoctor.ranks.sampler import Pace, Round, Sampler
 from ddpdoctor.ranks.sources.hook import HookSource
 from ddpdoctor.ranks.sources.py_spy import PySpySource
@@ -24,7 +23,7 @@ class RankWatcher:
         self.sampler = Sampler(hook.jobs, (hook, PySpySource()), pace, run.catalog)
         self.listeners: list[Callable[[Round], None]] = []
         self._run, self._fault = run, ""
-        self._being_judged: set[JobTrack] = set()
+        self._being_judged: set[Hashable] = set()
         self._thread = threading.Thread(target=self.sampler.run, args=(self._pass_on, self._on_fault), daemon=True)
 
     def __enter__(self) -> RankWatcher:
@@ -35,8 +34,8 @@ class RankWatcher:
         self.sampler.stopped.set()
         self._thread.join()
 
-    def judge_aside(self, track: JobTrack, judge: Callable[[], None]) -> None:
-        """Call `judge` in a thread, since it may wait for other nodes. A job that is being judged is passed over."""
+    def judge_aside(self, subject: Hashable, judge: Callable[[], None]) -> None:
+        """Call `judge` in a thread, since it may wait for other nodes. One subject is judged once at a time."""
 
         def guarded() -> None:
             try:
@@ -44,10 +43,10 @@ class RankWatcher:
             except Exception as error:
                 self._on_fault(error)
             finally:
-                self._being_judged.discard(track)
+                self._being_judged.discard(subject)
 
-        if track not in self._being_judged:
-            self._being_judged.add(track)
+        if subject not in self._being_judged:
+            self._being_judged.add(subject)
             threading.Thread(target=guarded, daemon=True).start()
 
     def _pass_on(self, round: Round) -> None:

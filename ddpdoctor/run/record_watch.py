@@ -26,7 +26,7 @@ class RecordWatcher:
             self._judged_at.pop(track, None)
             self._judge(track, with_other_nodes=False)
         elif now - self._judged_at.setdefault(track, now) >= pause_at(now - track.found_at):
-            self._ranks.judge_aside(track, lambda: self._judge_while_it_runs(track))
+            self._ranks.judge_aside(("records", track), lambda: self._judge_while_it_runs(track))
 
     def _judge_while_it_runs(self, track: JobTrack) -> None:
         try:

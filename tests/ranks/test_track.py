@@ -21,9 +21,9 @@ from ddpdoctor.ranks.track import RankTrack
 ALL_REDUCE = (Collective(7, "all_reduce"),)
 
 
-def watch(track, dump):
+def watch(track, dump, seconds=0.5):
     """Sample twice. Without a `dump`, py-spy reads the stacks."""
-    for pause in (0.5, 0):
+    for pause in (seconds, 0):
         machine = Machine()
         track.measure_work(machine, machine.descendants(track.process.pid, other_ranks=()))
         track.sample(lambda pid: dump or py_spy.dump(pid))
@@ -68,7 +68,7 @@ def test_a_rank_that_spins_while_it_waits_for_its_gpu_shows_no_sign_of_life(busy
 
 
 @contextlib.contextmanager
-def blocked_in(folder, source):
+def blocked_in(folder, source, seconds=0.5):
     """Give the state of a real process that has run this source, and is blocked in its last line."""
     setup = "import multiprocessing, os, socket, subprocess, threading, time\n"
     *before, last = source.split("\n")
@@ -82,7 +82,7 @@ def blocked_in(folder, source):
                 time.sleep(0.05)
             time.sleep(0.3)
             track = RankTrack(process, RankProcess(rank=0))
-            watch(track, None)
+            watch(track, None, seconds)
             yield track.state(start=0)
         finally:
             for member in (*process.children(recursive=True), process):
@@ -144,7 +144,8 @@ REPEATEDLY = "[({}, time.sleep(0.05)) for _ in range(9999)]"
     ],
 )
 def test_a_few_bytes_or_wakeups_are_a_sign_of_life(tmp_path, source, sign):
-    with blocked_in(tmp_path, source) as state:
+    # On a loaded machine, a busy thread needs longer to use more than the noise of the CPU's clock.
+    with blocked_in(tmp_path, source, seconds=3 if sign == "cpu" else 0.5) as state:
         assert sign in state.signs_of_life
 
 

@@ -36,6 +36,11 @@ def act(who):
     if who == "doctor":
         os.kill(os.getppid(), 9)
 """
+CTRL_C = """
+def act(who):
+    if who == "launcher":
+        os.killpg(0, 2)
+"""
 LAUNCHER_CHANGES_A_VARIABLE = """
 def act(who):
     if who == "launcher":
@@ -68,6 +73,15 @@ def test_both_import_torch_at_once_and_the_rank_is_torchruns_only_child(wrapper,
     assert done.exit_code == 0, done.err
     assert not Path("imported-alone").exists()
     assert Path("ran").read_text() == "1"
+
+
+def test_ctrl_c_during_the_examination_shows_no_traceback_of_torchruns():
+    within = ["setsid", "--wait", "env", "--default-signal=INT"]
+    done = doctor(
+        *QUICK, "--", *TORCHRUN, "--standalone", "job.py", env=acting_during_the_import(CTRL_C), within=within
+    )
+    assert done.exit_code == 130
+    assert "Traceback" not in done.err
 
 
 @WRAPPERS

@@ -61,12 +61,21 @@ def _notify(function: str, *arguments: Any) -> None:
 
 def _wait_for_the_verdict() -> None:
     """Hold torchrun until `ddpdoctor run` lets it go on. If the doctor stops the job or dies, this never returns."""
+    import signal
     import time
 
     while os.path.exists(os.path.join(os.environ[FOLDER], ON_HOLD)):
         time.sleep(0.01)
     if not os.path.exists(os.path.join(os.environ[FOLDER], RELEASED)):
         os._exit(1)
+    _swap_sigint_handler(signal.SIG_DFL, signal.default_int_handler)
+
+
+def _swap_sigint_handler(old: Any, new: Any) -> None:
+    import signal
+
+    if signal.getsignal(signal.SIGINT) == old:
+        signal.signal(signal.SIGINT, new)
 
 
 def _may_be_a_launcher() -> bool:
@@ -115,6 +124,10 @@ def install() -> None:
     if os.path.basename(program).lower().startswith(("pip3", "pip.")) or os.path.basename(program) == "pip":
         os.environ.pop(RUN, None)
     sys.meta_path.insert(0, ImportWatcher())
+    if HELD in os.environ:  # Ctrl-C during the examination ends a held torchrun without a traceback.
+        import signal
+
+        _swap_sigint_handler(signal.default_int_handler, signal.SIG_DFL)
     if RUN in os.environ:
         __import__("_ddpdoctor_gc")
     if RUN in os.environ and program != "-c":  # A job can spawn thousands of workers with -c.

@@ -60,7 +60,7 @@ def test_real_ranks_are_told_a_number_that_ends_the_warning():
     assert crowded.exit_code == 0
     assert finding["summary"] == "On this node, 4 threads of 2 ranks share 2 CPUs."
     assert crowded.err.count("too-many-threads") == 1
-    assert finding["remedies"][0]["steps"][0]["code"] == ["torch.set_num_threads(1)"]
+    assert finding["remedies"][0]["commands"] == ["export OMP_NUM_THREADS=1", "export MKL_NUM_THREADS=1"]
     assert compute(1, "matmul").codes == []
 
 
