@@ -26,7 +26,7 @@ def configure_attach(parser: ArgumentParser) -> None:
     add_for_nodes("--nnodes", metavar="N", type=values.whole(1, 100_000), default=1, help="wait for this many")
     add_for_nodes("--node-rank", metavar="R", type=values.whole(0, 99_999), help="this node's number, from 0")
     add_for_nodes("--master-addr", metavar="HOST", help="the address of node 0")
-    add_for_nodes("--master-port", metavar="PORT", type=values.whole(1, 65535), help="where the doctors meet")
+    add_for_nodes("--master-port", metavar="PORT", type=values.whole(1, 65535), help="where the doctors connect")
     add_for_nodes("--join-timeout", metavar="S", type=values.seconds, help="for the others (120 with --nnodes)")
     add_output_flags(parser)
 

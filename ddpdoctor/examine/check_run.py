@@ -196,7 +196,7 @@ class CheckRun:
 
     def _findings_of(self, check_id: str) -> list[Finding]:
         found, trial = self._schedule.findings_of(check_id), self.trial
-        # One node's ranks meet among themselves, which says nothing about the job's own master.
+        # One node's ranks join each other, which says nothing about the job's own master.
         untried = "store" if trial and trial.nnodes < self.job.nnodes else None
         return [each if each.stage == untried else downgrade_if_trial_passed(each, trial) for each in found]
 

@@ -81,7 +81,7 @@ class Heartbeat:
             self._journal()
 
 
-def import_torch(journal: Journal) -> None:
+def import_torch(journal: Journal, with_torchrun: bool = False) -> None:
     """Import torch, unless a file of the user's would be imported in its place."""
     spec = find_spec("torch")
     origin = spec.origin if spec and spec.has_location else None
@@ -95,6 +95,9 @@ def import_torch(journal: Journal) -> None:
     gc.disable()  # The import makes many objects and little garbage.
     import torch
 
+    if with_torchrun:
+        with contextlib.suppress(Exception):  # The trial imports it again, and reports what that raises.
+            __import__("torch.distributed.launcher.api")
     gc.freeze()  # Or each fork would go through them all, and copy their memory.
     gc.enable()
     sys.meta_path.remove(heartbeat)
@@ -179,7 +182,7 @@ def stand_by(request: dict[str, Any]) -> NoReturn:
         if request["describe"]:
             journal(interpreter=call(journal, **request["describe"]))
         if request["torch"]:
-            import_torch(journal)
+            import_torch(journal, request["with_torchrun"])
     except BaseException as error:
         journal.fail(error)
     # A fork would inherit the timer but not its thread, and wait for that thread for ever.

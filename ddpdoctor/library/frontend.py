@@ -37,7 +37,7 @@ class PreflightFrontend(Frontend):
         return change == Change(backend=backend, init_method=init_method)
 
     def finalize(self, report: Report) -> Report:
-        """Fill in the backend and init method to use. An error that choosing them cures is only a warning."""
+        """Fill in the backend and init method to use. An error that choosing them fixes is only a warning."""
         from ddpdoctor.diagnosis.verdict import downgraded
 
         change = report.working.change if report.working else None

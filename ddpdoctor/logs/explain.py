@@ -140,7 +140,7 @@ def _shows_a_job_at_work(log: ParsedLog, reader: BlockReader) -> bool:
 
 
 def _with_next_failures(findings: list[Finding], case: Case, catalog: Catalog) -> list[Finding]:
-    """Add, after the first finding, what the job will meet once that is mended."""
+    """Add, after the first finding, what the job will run into once that is fixed."""
     for next_failure in catalog.of(NextFailure):
         if any(finding.code == next_failure.code and finding.severity == "error" for finding in findings):
             codes = {finding.code for finding in findings}

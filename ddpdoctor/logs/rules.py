@@ -58,7 +58,7 @@ class Inconclusive(Contribution):
 
 
 class NextFailure(Contribution):
-    """Adds what the job will meet next, once the problem with this code is out of the way."""
+    """Adds what the job will run into next, once the problem with this code is out of the way."""
 
     def __init__(self, code: str, findings: Callable[[Case], Iterable[Finding]]) -> None:
         self.code, self.findings = code, findings

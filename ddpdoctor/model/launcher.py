@@ -80,7 +80,7 @@ LAUNCHERS = (
         flags={**ACCELERATE_FLAGS, "--rdzv-backend": "--rdzv_backend", "--rdzv-conf": "--rdzv_conf"},
         log_marks=("accelerate/commands/launch.py", "accelerate launch "),
     ),
-    # Its ranks meet as if they had been started by hand.
+    # Its ranks connect as if they had been started by hand.
     Launcher(
         "deepspeed",
         "deepspeed",

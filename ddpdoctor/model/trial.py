@@ -16,7 +16,7 @@ STAGES = ("import", "device", "store", "process-group", "all-reduce", "shutdown"
 STAGE_ACTIVITY = {
     "import": "importing torch",
     "device": "running a kernel on the device",
-    "store": "meeting at the store",
+    "store": "connecting to the store",
     "process-group": "creating the process group",
     "all-reduce": "in the all-reduce",
     "shutdown": "shutting down",
@@ -55,7 +55,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Plan:
-    """What a trial is to run: the backend, the devices, and how the ranks meet. `plan + change` applies a Change."""
+    """What a trial is to run: the backend, the devices, and the rendezvous. `plan + change` applies a Change."""
 
     backend: str
     device: str = "cpu"
@@ -105,7 +105,7 @@ class Plan:
         )
 
     def meeting_as(self, job: Job) -> Plan:
-        """The same ranks, meeting where and how the job's would."""
+        """The same ranks, with the job's own rendezvous."""
         launcher = job.launcher_info.tried_as
         env = {name: value for name, value in self.env.items() if not name.startswith("MASTER_")}
         if launcher == NO_LAUNCHER:

@@ -47,8 +47,15 @@ class TargetPython:
     """Runs functions in the examined Python. Making one starts the import of torch."""
 
     def __init__(
-        self, workspace: Workspace, python: str | None, options: Options, script_folder: str | None = None
+        self,
+        workspace: Workspace,
+        python: str | None,
+        options: Options,
+        script_folder: str | None = None,
+        with_torchrun: bool = False,
     ) -> None:
+        """`with_torchrun` also imports torchrun's modules ahead, for a doctor that has time to wait."""
+        self._with_torchrun = with_torchrun and FORKS and not options.passive
         self.script_folder = script_folder
         self.workspace = workspace
         self.options = options
@@ -66,7 +73,8 @@ class TargetPython:
     def _start_standing_by(self, describe: dict[str, Any] | None = None) -> Python:
         child = ChildProcess(self.workspace)
         request = self._request(child.file_prefix, self._timeouts(START_TIMEOUT), torch=self.options.import_torch)
-        return Python(self._spawn(child, [self.python], {**request, "describe": describe, "forks": FORKS}), child)
+        request.update(describe=describe, forks=FORKS, with_torchrun=self._with_torchrun)
+        return Python(self._spawn(child, [self.python], request), child)
 
     def _watched(self, process: subprocess.Popen[bytes], child: ChildProcess) -> Python:
         """The process with a second reader of its journal, for the thread that starts spares."""

@@ -86,7 +86,7 @@ def _import_ahead(start: Mapping[str, Any]) -> tuple[TargetPython, Catalog]:
     """Start the import of torch, and load the plug-ins. If no request follows, the reaper cleans up."""
     options = from_json(Options, start["run"]["options"])
     script = read_words(["torchrun", *start["torchrun_arguments"]]).script
-    target = TargetPython(Workspace(), start["python"], options, folder_of(script))
+    target = TargetPython(Workspace(), start["python"], options, folder_of(script), with_torchrun=True)
     importlib.import_module("ddpdoctor.examine.examination")
     return target, Catalog.installed(options.timeout)
 

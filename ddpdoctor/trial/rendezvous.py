@@ -1,4 +1,4 @@
-"""Where a trial's ranks meet. It is the job's own place, as far as that can't disturb a job that is running."""
+"""A trial's rendezvous. It is the job's own, as far as that can't disturb a job that is running."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ class Rendezvous:
     """The port that rank 0 will serve, if the job names one."""
 
     def is_on_the_master_port(self) -> bool:
-        """Whether the ranks meet on the port that MASTER_PORT names."""
+        """Whether the ranks connect to the port that MASTER_PORT names."""
         return self.port is not None and self.port == port_number(
             self.env.get("MASTER_PORT") or os.getenv("MASTER_PORT", "")
         )
 
 
 def prepare_rendezvous(plan: Plan, workspace: Workspace, trial_id: str) -> Rendezvous:
-    """Work out where a trial's ranks meet. `trial_id` keeps its files and ids apart from the job's own."""
+    """Work out a trial's rendezvous. `trial_id` keeps its files and ids apart from the job's own."""
     env = dict(plan.env)
     variables = changed(os.environ, env)
     launcher_args = changed({}, plan.launcher_args)

@@ -59,7 +59,7 @@ def test_a_rank_that_hangs_is_named_with_its_stage_and_stack():
     text = " ".join(run.out.split())
     assert run.exit_code == 1
     assert "rank-hung" in text
-    assert "hung meeting at the store" in text
+    assert "hung connecting to the store" in text
     assert re.search(r'rank 1, hung at store.*sitecustomize\.py", line \d+ in _do', text)
 
 
