@@ -11,7 +11,6 @@ from ddpdoctor.model.options import Options
 
 if TYPE_CHECKING:
     from ddpdoctor.cluster.local_ranks import GaveUp, LocalLeader
-    from ddpdoctor.examine.examination import Examination
     from ddpdoctor.model.report import Report
     from ddpdoctor.plugins.catalog import Catalog
     from ddpdoctor.process.target import TargetPython
@@ -26,25 +25,23 @@ def check_job(
     torchrun kills all ranks as soon as one exits with an error. `catalog` saves loading the plug-ins again,
     and `target` starting the job's Python.
     """
-    # Reaching a launcher's store takes torch.
-    joins_nodes = job.nnodes > 1 and job.master_addr is not None and options.import_torch
-    if job.place and job.place.local_size is None and not joins_nodes:
+    if job.place and job.place.local_size is None and not _joins_nodes(job, options):
         job = replace(job, place=replace(job.place, local_rank=0, local_size=1))  # No rank knows whom to wait for.
     if job.place is None or job.place.world_size == 1 or job.place.local_size == 1:
-        return _examine(job, options, frontend, catalog, joins_nodes, target=target)
+        return _examine(job, options, frontend, catalog, target=target)
 
     from ddpdoctor.cluster.local_ranks import GaveUp, shared_folder, wait_for_report
     from ddpdoctor.cluster.transport.deadlines import Deadlines
 
     folder = shared_folder(job)
     if job.place.local_rank == 0:
-        return _examine(job, options, frontend, catalog, joins_nodes, folder)
+        return _examine(job, options, frontend, catalog, folder)
     result = wait_for_report(folder, job.place.rank, Deadlines.of(options))
     if not isinstance(result, GaveUp):
         return result
     # The rank that should have examined this node is missing, which a roll call of one will say.
     quick = replace(options, passive=True, import_torch=False, join_timeout=0)
-    return _examine(job, quick, frontend, catalog, joins_nodes=False, gave_up=result)
+    return _examine(job, quick, frontend, catalog, gave_up=result)
 
 
 def _examine(
@@ -52,7 +49,6 @@ def _examine(
     options: Options,
     frontend: Frontend,
     catalog: Catalog | None,
-    joins_nodes: bool,
     folder: str | None = None,
     gave_up: GaveUp | None = None,
     target: TargetPython | None = None,
@@ -73,11 +69,17 @@ def _examine(
             catalog = catalog or Catalog.installed(options.timeout)
             if leader and options.import_torch:
                 job = _with_any_other_machines(job, leader, options.join_timeout)
-                joins_nodes = job.nnodes > 1 and job.master_addr is not None
             examination = Examination(job, options, catalog, target, frontend.progress)
             try:
                 examination.start()
-                return _reach_verdict(examination, frontend, leader, joins_nodes, gave_up)
+                if job.place and job.place.world_size > 1:
+                    from ddpdoctor.cluster.cluster_check import ClusterCheck
+
+                    check = ClusterCheck(examination, frontend, leader)
+                    return check.run() if _joins_nodes(job, options) else check.run_on_this_node(gave_up)
+                report = frontend.finalize(examination.finish())
+                frontend.show(report, Role.LEADER, examination.case)
+                return report
             except KeyboardInterrupt:
                 frontend.show_interrupted(examination.report(complete=False))
                 raise
@@ -96,16 +98,6 @@ def _with_any_other_machines(job: Job, leader: LocalLeader, seconds: float) -> J
     return replace(job, place=replace(place, local_size=None), nnodes=2, nproc_per_node=len(leader.seats()))
 
 
-def _reach_verdict(
-    examination: Examination, frontend: Frontend, leader: LocalLeader | None, joins_nodes: bool, gave_up: GaveUp | None
-) -> Report:
-    place = examination.job.place
-    if place is None or place.world_size == 1:
-        report = frontend.finalize(examination.finish())
-        frontend.show(report, Role.LEADER, examination.case)
-        return report
-
-    from ddpdoctor.cluster.cluster_check import ClusterCheck
-
-    cluster_check = ClusterCheck(examination, frontend, leader)
-    return cluster_check.run() if joins_nodes else cluster_check.run_on_this_node(gave_up)
+def _joins_nodes(job: Job, options: Options) -> bool:
+    """Whether there are other nodes to join. Reaching a launcher's store takes torch."""
+    return job.nnodes > 1 and job.master_addr is not None and options.import_torch

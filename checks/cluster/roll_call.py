@@ -7,6 +7,7 @@ from typing import Iterable, Iterator
 
 from ddpdoctor import Case, Facts, Finding, Problem, Remedy, RollCall, Signature, Step, Tier, check, count, numbered
 from ddpdoctor.model.majority import odd_ones_out
+from ddpdoctor.model.nodes import Arrival
 
 from ..facts.network import dial_failure
 from ..network.init_method import STALE_OR_DUPLICATE_RANKS
@@ -139,19 +140,13 @@ def everyone_joined(facts: Facts) -> Iterator[Finding]:
         yield finding.on(nodes).blaming(_as_ranks(roll, roll.missing))
 
 
-def _describe_claimants(roll: RollCall, seats: list[int]) -> list[str]:
-    """A line for each machine that claims one of these seats."""
-    claims = Counter(
-        (arrival.hostname, arrival.address, arrival.seats)
-        for arrival in roll.arrivals
-        if set(arrival.seats) & set(seats)
-    )
-    lines = []
+def _describe_claimants(roll: RollCall, claimants: list[Arrival]) -> Iterator[str]:
+    """A line for each machine among them."""
+    claims = Counter((arrival.hostname, arrival.address, arrival.seats) for arrival in claimants)
     for (hostname, address, claimed), times in claims.items():
         source = f", from {address}," if address else ""
         how_often = f" {times} times" if times > 1 else ""
-        lines.append(f"Host name {hostname!r}{source} joined as {numbered(roll.seat_name, claimed)}{how_often}.")
-    return lines
+        yield f"Host name {hostname!r}{source} joined as {numbered(roll.seat_name, claimed)}{how_often}."
 
 
 @check("roll-call.doubles", scope="roll-call")
@@ -164,7 +159,7 @@ def nobody_joined_twice(facts: Facts) -> Iterator[Finding]:
         claimants = [arrival for arrival in roll.arrivals if set(arrival.seats) & set(doubled)]
         finding = STALE_OR_DUPLICATE_RANKS.error(
             f"More than one process joined as {numbered(roll.seat_name, doubled)}.",
-            *_describe_claimants(roll, doubled)[:MAX_NODES_QUOTED],
+            *list(_describe_claimants(roll, claimants))[:MAX_NODES_QUOTED],
         )
         yield finding.on(arrival.node for arrival in claimants).blaming(_as_ranks(roll, doubled))
 

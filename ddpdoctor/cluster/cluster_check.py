@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import threading
 import time
 from dataclasses import replace
-from typing import Any, Iterator
+from typing import Any
 
-from ddpdoctor.cluster.leader import Leader
+from ddpdoctor.cluster.leader import lead
 from ddpdoctor.cluster.local_ranks import GaveUp, LocalLeader
 from ddpdoctor.cluster.merge import merge
 from ddpdoctor.cluster.node_agent import NodeAgent
 from ddpdoctor.cluster.transport.connector import Connector, relay
-from ddpdoctor.cluster.transport.coordinator import Coordinator
-from ddpdoctor.cluster.transport.deadlines import Deadlines, repeating
-from ddpdoctor.cluster.transport.handshake import read_token
-from ddpdoctor.cluster.transport.messages import Verdict, Working
-from ddpdoctor.cluster.transport.roll_call import Credentials, RollCaller
-from ddpdoctor.cluster.transport.uplink import Ended, Uplink
-from ddpdoctor.cluster.transport.wire import Connection, ConnectionSet, room_for, with_small_segments
+from ddpdoctor.cluster.transport.deadlines import SHORT_ANSWER_SECONDS, Deadlines, repeating
+from ddpdoctor.cluster.transport.handshake import Credentials
+from ddpdoctor.cluster.transport.messages import Done, Working
+from ddpdoctor.cluster.transport.roll_call import RollCaller
+from ddpdoctor.cluster.transport.uplink import Ended, Uplink, join
+from ddpdoctor.cluster.transport.wire import with_small_segments
 from ddpdoctor.examine.examination import Examination
 from ddpdoctor.launchers.job_ids import job_ids
 from ddpdoctor.model.frontend import Frontend, Role
@@ -46,7 +46,7 @@ class ClusterCheck:
         self._host, self._port = job.master_addr or LOOPBACK, job.master_port or 0
         self._loopback = None if job.place.local_size_is_assumed else loopback_address(self._host)
         self._deadlines = Deadlines.of(examination.options)
-        self._credentials = Credentials(read_token(os.environ), job_ids(job, os.environ), socket.gethostname())
+        self._credentials = Credentials(job_ids(job, os.environ))
         self._started = local_leader.waiting_since if local_leader else time.monotonic()
         one_a_node = job.place.local_size == 1 and job.place.world_size == job.nnodes
         self._roll = RollCall("node" if one_a_node else "rank", job.place.world_size)
@@ -86,33 +86,28 @@ class ClusterCheck:
         """Lead the job's nodes or follow node 0, and return the job's report."""
         self._examination.wait_until_port_is_free()
         with contextlib.ExitStack() as stack:
-            connections = stack.enter_context(ConnectionSet())
             agent = NodeAgent(self._examination, self._credentials, self._seats, self._loopback is not None)
             stack.callback(agent.close)
             if self._job.launcher_serves_store and self._examination.target.import_torch().ending != "returned":
                 return self._cut_off(cut_off="silent")
             if self._place.rank == 0:
-                report = self._try_to_lead(agent, connections)
+                report = self._try_to_lead(agent)
                 if report is not None:
                     return report
             if not self._job.launcher_serves_store:
-                return self._follow(agent, connections, self._host, self._port)
+                return self._follow(agent, self._host, self._port)
             port = stack.enter_context(relay(self._examination.target, self._job, "for_another_node"))()
-            return self._follow(agent, connections, LOOPBACK, port) if port else self._cut_off(cut_off="timed-out")
+            return self._follow(agent, LOOPBACK, port) if port else self._cut_off(cut_off="timed-out")
 
-    def _try_to_lead(self, agent: NodeAgent, agents_connections: ConnectionSet) -> Report | None:
+    def _try_to_lead(self, agent: NodeAgent) -> Report | None:
         """Hold the roll call and lead its nodes. It gives None if another doctor leads at the master's address.
 
         That happens when rank 0 is doubled, when the port is another job's, and to nodes that have no rank yet.
         """
         with contextlib.ExitStack() as stack:
-            stack.enter_context(room_for(self._place.world_size))
-            connections = stack.enter_context(ConnectionSet())
             roll, connector = replace(self._roll, numbered_on_arrival=self._job.node_rank is None), None
             if self._job.launcher_serves_store:
                 listener = listen(0, LOOPBACK)
-                port = listener.getsockname()[1]
-                stack.enter_context(relay(self._examination.target, self._job, "for_node_zero", port))
             else:
                 roll = replace(roll, on_loopback=self._loopback is not None)
                 connector = stack.enter_context(contextlib.closing(Connector(self._host, self._port)))
@@ -121,8 +116,14 @@ class ClusterCheck:
                 except OSError:
                     connector.wait(min(SECONDS_TO_FIND_ANOTHER_LEADER, self._deadlines.join))
                     return None if connector.reached else self._cut_off(cut_off="port-taken")
-            connections.listen(listener)
-            caller = RollCaller(connections, roll, self._credentials, self._deadlines)
+            caller = stack.enter_context(RollCaller(listener, roll, self._credentials, self._deadlines))
+            if self._job.launcher_serves_store:
+                port = listener.getsockname()[1]
+                stack.enter_context(relay(self._examination.target, self._job, "for_node_zero", port))
+            own_node = threading.Thread(target=agent.serve_own_node, args=(caller.own_uplink,), daemon=True)
+            own_node.start()
+            stack.callback(own_node.join)
+            stack.callback(caller.own_uplink.close)
 
             def another_leads() -> bool:
                 if connector is None or connector.reached is None:
@@ -130,17 +131,15 @@ class ClusterCheck:
                 connector.close()
                 return connector.reached[1].call_id != caller.call_id
 
-            own = stack.enter_context(_serving_itself(agent, agents_connections, connections, caller.call_id))
-            roll, peers = caller.call(own, self._examination.progress, give_way=another_leads)
+            coordinator = caller.call(self._examination.progress, give_way=another_leads)
             if connector:
                 connector.close()
             if another_leads():
                 return None
-            if connector and self._job.node_rank is None and len(peers) == 1 and not connector.reached:
+            if connector and self._job.node_rank is None and len(coordinator.peers) == 1 and not connector.reached:
                 return self._cut_off(cut_off=connector.failure)  # It has no rank, and the master is not this machine.
-            coordinator = Coordinator(connections, roll, peers, self._deadlines, self._examination.progress)
-            leader = Leader(self._examination, coordinator, caller.call_id)
-            return leader.run(self._frontend.finalize, lambda report: self._show(report, Role.LEADER))
+            show = functools.partial(self._show, role=Role.LEADER)
+            return lead(self._examination, coordinator, caller.call_id, self._frontend.finalize, show)
 
     def _listen_on_the_master_port(self) -> socket.socket:
         """Listen there, or raise OSError. torch binds every address, so a listener on any other one counts too."""
@@ -148,40 +147,37 @@ class ClusterCheck:
             raise OSError(f"port {self._port} is taken")
         return with_small_segments(listen(self._port, self._loopback))
 
-    def _follow(self, agent: NodeAgent, connections: ConnectionSet, host: str, port: int) -> Report:
+    def _follow(self, agent: NodeAgent, host: str, port: int) -> Report:
         """Connect to node 0 and take part. Until its roll call is over, a connection that breaks is made again."""
         while True:
             self._examination.progress(f"Waiting for node 0 at {self._job.master_addr}:{self._job.master_port}")
-            with contextlib.closing(Connector(host, port)) as connector:
-                connector.wait(self._deadlines.join - self._waited())
-                if connector.reached is None:
-                    return self._cut_off(cut_off=connector.failure)
-                sock, greeting = connector.reached
-                with contextlib.closing(Uplink(connections, sock, greeting.call_id, self._deadlines.quiet)) as uplink:
-                    try:
-                        uplink.shake_hands(greeting, self._credentials)
-                        verdict = agent.serve(uplink, self._examination.progress)
-                    except Ended as ended:
-                        refusal, overdue = ended.refusal, ended.overdue
-                    else:
-                        return self._show_as_follower(agent, uplink, verdict)
-            if refusal:
-                return self._cut_off(cut_off="turned-away", refusal=refusal)
+            seconds = self._deadlines.join - self._waited()
+            try:
+                with join(host, port, seconds, self._credentials, self._deadlines.quiet) as uplink:
+                    return self._take_part(agent, uplink)
+            except Ended as ended:
+                cut_off, refusal, overdue = ended.cut_off, ended.refusal, ended.overdue
+            if cut_off:
+                return self._cut_off(cut_off=cut_off, refusal=refusal)
             if overdue and overdue.awaited == "roll-call" and overdue.was_working:
                 return self._cut_off(cut_off="roll-call-open")
             if overdue or agent.was_asked or self._waited() > self._deadlines.join:
                 return self._cut_off(lost=(0,), overdue=(overdue,) if overdue else ())
             time.sleep(10 * POLL_SECONDS)
 
-    def _show_as_follower(self, agent: NodeAgent, uplink: Uplink, verdict: Verdict) -> Report:
+    def _take_part(self, agent: NodeAgent, uplink: Uplink) -> Report:
+        """Answer node 0 and show its verdict. Then wait until node 0 says that the report is out everywhere."""
+        verdict = agent.serve(uplink, self._examination.progress)
         with repeating(lambda: uplink.send(Working())):
             report = agent.report_from(verdict, uplink)
             if agent.node in verdict.advisers:
                 own = [finding for finding in self._examination.finish().findings if finding.severity != "info"]
                 self._frontend.show_advice([finding.on([agent.node]) for finding in own])
             self._show(report, Role.FOLLOWER)
+        uplink.send(Done())
+        uplink.expect("parting", 2 * SHORT_ANSWER_SECONDS)
         with contextlib.suppress(Ended):  # The report is out, whatever becomes of node 0.
-            agent.wait_for_the_others(uplink)
+            uplink.wait_for(Done)
         return report
 
     def _cut_off(self, **how: Any) -> Report:
@@ -212,24 +208,3 @@ class ClusterCheck:
 
     def _waited(self) -> float:
         return time.monotonic() - self._started
-
-
-@contextlib.contextmanager
-def _serving_itself(
-    agent: NodeAgent, agents_connections: ConnectionSet, connections: ConnectionSet, call_id: str
-) -> Iterator[Connection]:
-    """Have node 0's own agent answer like any other node, and give the connection that leads to it."""
-    agents_end, leaders_end = socket.socketpair()
-    uplink = Uplink.to_this_process(agents_connections, agents_end, call_id)
-
-    def serve() -> None:
-        with contextlib.suppress(Ended), contextlib.closing(uplink):
-            agent.serve(uplink, lambda activity: None)
-
-    thread = threading.Thread(target=serve, daemon=True)
-    thread.start()
-    try:
-        yield connections.attach(leaders_end)
-    finally:
-        uplink.close()
-        thread.join()

@@ -6,19 +6,15 @@ They call the roll as a check does, on a port of their own. Each node judges the
 from __future__ import annotations
 
 import contextlib
-import os
-import socket
 from dataclasses import dataclass
 from typing import Callable, Generic, Mapping, Sequence, TypeVar
 
-from ddpdoctor.cluster.transport.connector import Connector
-from ddpdoctor.cluster.transport.coordinator import Coordinator
 from ddpdoctor.cluster.transport.deadlines import Deadlines, repeating
-from ddpdoctor.cluster.transport.handshake import job_digests, read_token
+from ddpdoctor.cluster.transport.handshake import Credentials, job_digests
 from ddpdoctor.cluster.transport.messages import Examine, Gathered, Hello, Working
-from ddpdoctor.cluster.transport.roll_call import Credentials, RollCaller
-from ddpdoctor.cluster.transport.uplink import Ended, Uplink
-from ddpdoctor.cluster.transport.wire import ConnectionSet, room_for, with_small_segments
+from ddpdoctor.cluster.transport.roll_call import RollCaller
+from ddpdoctor.cluster.transport.uplink import Ended, Uplink, join
+from ddpdoctor.cluster.transport.wire import with_small_segments
 from ddpdoctor.model.facts import Section
 from ddpdoctor.model.nodes import RollCall
 from ddpdoctor.model.options import Options
@@ -38,10 +34,9 @@ class GatherPoint:
 
     host: str
     port: int
-    leads: bool
     roll: RollCall
     seats: tuple[int, ...]
-    """The ranks or the node that this doctor speaks for."""
+    """The ranks or the node that this doctor speaks for. The doctor with seat 0 leads."""
     node: int | None
     job_ids: Mapping[str, str]
 
@@ -73,34 +68,35 @@ class Gather(Generic[S]):
     """Another node has led, and has the same result."""
 
     def __post_init__(self) -> None:
-        self._credentials = Credentials(read_token(os.environ), self.point.job_ids, socket.gethostname())
+        self._credentials = Credentials(self.point.job_ids)
         self._deadlines = Deadlines.of(Options(join_timeout=self.join_seconds))
         self._answer_seconds = 2 * self.watch_seconds + ANSWER_SECONDS
 
     def gather(self) -> S | None:
         """The merged section of all nodes that joined, or None if no other did."""
-        with ConnectionSet() as connections:
-            leads = self.point.leads and self._listen(connections)
-            return self._lead(connections) if leads else self._follow(connections)
+        point, listener = self.point, None
+        if 0 in point.seats:
+            with contextlib.suppress(OSError):  # If the port is taken, another doctor on this node may be leading.
+                listener = with_small_segments(listen(point.port, loopback_address(point.host)))
+        if listener:
+            with RollCaller(listener, point.roll, self._credentials, self._deadlines) as caller:
+                return self._lead(caller)
+        self.progress(f"Waiting for the first node's doctor at {point.host}:{point.port}")
+        try:
+            with join(point.host, point.port, self.join_seconds, self._credentials, self._deadlines.quiet) as uplink:
+                return self._follow(uplink)
+        except Ended as ended:
+            self.refusal = f"this doctor was turned away ({ended.refusal.reason})" if ended.refusal else ""
+            return None
 
-    def _listen(self, connections: ConnectionSet) -> bool:
-        """Take the port. If it is taken, another doctor on this node may be leading."""
-        with contextlib.suppress(OSError):
-            connections.listen(with_small_segments(listen(self.point.port, loopback_address(self.point.host))))
-            return True
-        return False
-
-    def _lead(self, connections: ConnectionSet) -> S | None:
-        caller = RollCaller(connections, self.point.roll, self._credentials, self._deadlines)
-        own_end, callers_end = socket.socketpair()
-        with room_for(self.point.roll.expected), ConnectionSet() as own_connections:
-            Uplink.to_this_process(own_connections, own_end, caller.call_id).send(self._hello(caller.call_id))
-            roll, (_, *peers) = caller.call(connections.attach(callers_end), self.progress)
+    def _lead(self, caller: RollCaller) -> S | None:
+        self._say_hello(caller.own_uplink)
+        coordinator = caller.call(self.progress)
+        roll, peers = coordinator.roll, coordinator.peers[1:]
         if roll.turned_away:
             self.refusal = f"a doctor was turned away ({roll.turned_away[0].reason})"
         if not peers:
             return None
-        coordinator = Coordinator(connections, roll, peers, self._deadlines, self.progress)
         with coordinator.at_work():
             for peer in peers:
                 coordinator.tell([peer], Examine(peer.node, peer.alias_group))
@@ -111,38 +107,20 @@ class Gather(Generic[S]):
         coordinator.tell(answers, Gathered(merged.section_id, to_json(merged)))
         return merged
 
-    def _follow(self, connections: ConnectionSet) -> S | None:
-        self.progress(f"Waiting for the first node's doctor at {self.point.host}:{self.point.port}")
-        with contextlib.closing(Connector(self.point.host, self.point.port)) as connector:
-            connector.wait(self.join_seconds)
-            if connector.reached is None:
-                return None
-            sock, greeting = connector.reached
-            with contextlib.closing(Uplink(connections, sock, greeting.call_id, self._deadlines.quiet)) as uplink:
-                try:
-                    uplink.shake_hands(greeting, self._credentials)
-                    uplink.send(self._hello(greeting.call_id))
-                    return self._answer(uplink)
-                except Ended as ended:
-                    self.refusal = f"this doctor was turned away ({ended.refusal.reason})" if ended.refusal else ""
-        return None
-
-    def _answer(self, uplink: Uplink) -> S | None:
+    def _follow(self, uplink: Uplink) -> S | None:
+        self._say_hello(uplink)
         uplink.expect("roll-call", self.join_seconds + self._answer_seconds)
-        while not isinstance(question := uplink.receive(), Examine):
-            pass
+        question = uplink.wait_for(Examine)
         with repeating(lambda: uplink.send(Working())):
             uplink.send(self._own_message(question.alias_group))
         uplink.expect("verdict", 2 * self._answer_seconds)
-        while not isinstance(result := uplink.receive(), Gathered):
-            pass
-        merged = self._section_in(result)
+        merged = self._section_in(uplink.wait_for(Gathered))
         self.has_followed = merged is not None
         return merged
 
-    def _hello(self, call_id: str) -> Hello:
+    def _say_hello(self, uplink: Uplink) -> None:
         point = self.point
-        return Hello(point.seats, point.roll.expected, point.node, job_digests(call_id, point.job_ids))
+        uplink.send(Hello(point.seats, point.roll.expected, point.node, job_digests(uplink.call_id, point.job_ids)))
 
     def _own_message(self, alias_group: int) -> Gathered:
         """This node's section as its peers get it: with the node's number, and redacted unless they hold the token."""

@@ -9,11 +9,9 @@ from ddpdoctor.cluster.incoming import Incoming
 from ddpdoctor.cluster.merge import merge
 from ddpdoctor.cluster.outgoing import Outgoing
 from ddpdoctor.cluster.peer_advice import SEE_ITS_OUTPUT
-from ddpdoctor.cluster.starter import ClusterStarter
-from ddpdoctor.cluster.transport.coordinator import Coordinator
+from ddpdoctor.cluster.transport.coordinator import Coordinator, Peer
 from ddpdoctor.cluster.transport.deadlines import SHORT_ANSWER_SECONDS
 from ddpdoctor.cluster.transport.messages import Done, Examine, Examined, Verdict
-from ddpdoctor.cluster.transport.roll_call import Peer
 from ddpdoctor.cluster.view import Cluster
 from ddpdoctor.examine.examination import Examination
 from ddpdoctor.model.report import Report
@@ -23,60 +21,56 @@ RANKS_SENT = 2
 """Of each trial, those most to blame."""
 
 
-class Leader:
-    """Takes the nodes that have a seat from their own examinations to one report."""
-
-    def __init__(self, examination: Examination, coordinator: Coordinator, call_id: str) -> None:
-        self._examination, self._coordinator, self._call_id = examination, coordinator, call_id
-        self._others = coordinator.peers[1:]
-
-    def run(self, finalize: Callable[[Report], Report], show: Callable[[Report], None]) -> Report:
-        """Return the job's report, once every node has shown it."""
-        coordinator = self._coordinator
-        with coordinator.at_work():
-            questions = {peer: Examine(peer.node, peer.alias_group) for peer in coordinator.peers}
-            examined = coordinator.ask(questions, Examined, "examination", coordinator.deadlines.examination)
-            reports = self._reports_in(examined)
-            nodes = [(peer.node, reports[peer]) for peer in self._others if peer in reports]
-            across = self._check_across(examined, reports)
-            spans_nodes = bool(self._others) or not coordinator.roll.is_orderly
-            own = self._examination.report()
-            report = finalize(merge([(0, own), *nodes], across, self._examination.catalog, spans_nodes))
-            coordinator.tell(self._others, self._verdict(report, own, _advisers(nodes)))
-            try:
-                show(report)
-            finally:
-                coordinator.ask(dict.fromkeys(self._others), Done, "parting", SHORT_ANSWER_SECONDS)
-        coordinator.ask(dict.fromkeys(self._others, Done()), Done, "parting", PARTING_SECONDS)  # Each hangs up.
-        return report
-
-    def _reports_in(self, examined: dict[Peer, Examined]) -> dict[Peer, Report]:
-        """Each node's report on itself. Only a node with the token may word it."""
-        incoming = Incoming(self._examination.finish(), self._examination.case, self._examination.catalog)
+def lead(
+    examination: Examination,
+    coordinator: Coordinator,
+    call_id: str,
+    finalize: Callable[[Report], Report],
+    show: Callable[[Report], None],
+) -> Report:
+    """Take the nodes that have a seat from their own examinations to one report. Return it once all have shown it."""
+    others = coordinator.peers[1:]
+    with coordinator.at_work():
+        questions = {peer: Examine(peer.node, peer.alias_group) for peer in coordinator.peers}
+        examined = coordinator.ask(questions, Examined, "examination", coordinator.deadlines.examination)
+        incoming = Incoming(examination.finish(), examination.case, examination.catalog)
         reports = {}
-        for peer in filter(examined.__contains__, self._coordinator.peers):
-            worded = examined[peer].report if peer.is_trusted else None
-            reports[peer] = worded or incoming.node_report(examined[peer].results, self._call_id)
-        return reports
+        for peer in filter(examined.__contains__, coordinator.peers):
+            worded = examined[peer].report if peer.is_trusted else None  # Only a node with the token may word it.
+            reports[peer] = worded or incoming.node_report(examined[peer].results, call_id)
 
-    def _check_across(self, examined: dict[Peer, Examined], reports: dict[Peer, Report]) -> list[Report]:
-        """The reports of the roll call's checks and, if there are distinct nodes to compare, of the cluster's."""
-        coordinator, examination = self._coordinator, self._examination
-        are_distinct = len({peer.node for peer in examined}) == len(examined)
-        across = []
-        if examined and are_distinct and (len(examined) > 1 or coordinator.roll.is_orderly):
-            starter = ClusterStarter(coordinator, examined, examination.catalog.env_rules())
-            cluster = Cluster(coordinator, examined, reports, starter, examination)
-            across.append(examination.run_scope("cluster", cluster=cluster, starter=starter))
-        # It is judged last, since a node can be lost at any time.
-        return [examination.run_scope("roll-call", coordinator.roll), *across]
+        nodes = [(peer.node, reports[peer]) for peer in others if peer in reports]
+        across = _check_across(examination, coordinator, examined, reports)
+        spans_nodes = bool(others) or not coordinator.roll.is_orderly
+        own = examination.report()
+        report = finalize(merge([(0, own), *nodes], across, examination.catalog, spans_nodes))
 
-    def _verdict(self, report: Report, own: Report, advisers: tuple[int, ...]) -> Verdict:
         trials = tuple(replace(trial, ranks=trial.ranks[:RANKS_SENT]) for trial in report.trials)
         short = replace(report, facts={}, trials=trials)
-        if all(peer.is_trusted for peer in self._others):
-            return Verdict(short, advisers=advisers)
-        return Verdict(results=Outgoing(own, 0, self._examination.catalog).results(short), advisers=advisers)
+        if all(peer.is_trusted for peer in others):
+            verdict = Verdict(short, advisers=_advisers(nodes))
+        else:
+            verdict = Verdict(results=Outgoing(own, 0, examination.catalog).results(short), advisers=_advisers(nodes))
+        coordinator.tell(others, verdict)
+        try:
+            show(report)
+        finally:
+            coordinator.ask(dict.fromkeys(others), Done, "parting", SHORT_ANSWER_SECONDS)
+    coordinator.ask(dict.fromkeys(others, Done()), Done, "parting", PARTING_SECONDS)  # Each hangs up.
+    return report
+
+
+def _check_across(
+    examination: Examination, coordinator: Coordinator, examined: dict[Peer, Examined], reports: dict[Peer, Report]
+) -> list[Report]:
+    """The reports of the roll call's checks and, if there are distinct nodes to compare, of the cluster's."""
+    are_distinct = len({peer.node for peer in examined}) == len(examined)
+    across = []
+    if examined and are_distinct and (len(examined) > 1 or coordinator.roll.is_orderly):
+        cluster = Cluster(coordinator, examined, reports, examination)
+        across.append(examination.run_scope("cluster", cluster=cluster, starter=cluster.starter))
+    # It is judged last, since a node can be lost at any time.
+    return [examination.run_scope("roll-call", coordinator.roll), *across]
 
 
 def _advisers(nodes: list[tuple[int, Report]]) -> tuple[int, ...]:

@@ -94,9 +94,7 @@ class LocalLeader:
     def publish(self, report: Report) -> None:
         """Hand the report to the other ranks, and wait until they have read it."""
         write_atomically(os.path.join(self._folder, "report"), json.dumps(to_json(report)))
-        give_up = time.monotonic() + READING_SECONDS
-        while self._marked("here-") - self._marked("read-") and time.monotonic() < give_up:
-            time.sleep(POLL_SECONDS)
+        _wait_until(lambda: self._marked("here-") <= self._marked("read-"), READING_SECONDS)
 
     def release(self) -> None:
         """Let the other ranks go on."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
-from dataclasses import replace
+import time
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Callable
 
@@ -14,11 +16,10 @@ from ddpdoctor.cluster.node_trials import NodeTrials
 from ddpdoctor.cluster.outgoing import Outgoing
 from ddpdoctor.cluster.transport.deadlines import SHORT_ANSWER_SECONDS, Deadlines, repeating
 from ddpdoctor.cluster.transport.echo import Echo, connect_all, name_of
-from ddpdoctor.cluster.transport.handshake import digest, job_digests
+from ddpdoctor.cluster.transport.handshake import Credentials, digest, job_digests
 from ddpdoctor.cluster.transport.messages import (
     CallOff,
     Dials,
-    Done,
     Examine,
     Examined,
     FindPort,
@@ -30,33 +31,29 @@ from ddpdoctor.cluster.transport.messages import (
     Verdict,
     Working,
 )
-from ddpdoctor.cluster.transport.roll_call import Credentials
-from ddpdoctor.cluster.transport.uplink import Uplink
+from ddpdoctor.cluster.transport.uplink import Ended, Uplink
 from ddpdoctor.examine.examination import Examination
 from ddpdoctor.model.report import Report
 from ddpdoctor.util.sockets import free_port
 
 
+@dataclass
 class NodeAgent:
     """Speaks for this node. To a node 0 that has not proved itself, it sends only what is redacted."""
 
-    def __init__(
-        self,
-        examination: Examination,
-        credentials: Credentials,
-        seats: Callable[[], tuple[int, ...]],
-        on_loopback: bool,
-    ) -> None:
-        """`seats` gives the ranks of this node that have joined so far."""
-        self.node = examination.job.node_rank or 0
+    _examination: Examination
+    _credentials: Credentials
+    _seats: Callable[[], tuple[int, ...]]
+    """Gives the ranks of this node that have joined so far."""
+    _on_loopback: bool
+
+    def __post_init__(self) -> None:
+        self.node = self._alias_group = self._examination.job.node_rank or 0
         self.was_asked = False
         """Node 0 has ended its roll call with this node in it."""
-        self._examination, self._credentials, self._seats = examination, credentials, seats
-        self._deadlines = Deadlines.of(examination.options)
-        self._on_loopback = on_loopback
-        self._echo = Echo(on_loopback)
-        self._trials = NodeTrials(examination, self._deadlines)
-        self._alias_group = self.node
+        self._deadlines = Deadlines.of(self._examination.options)
+        self._echo = Echo(self._on_loopback)
+        self._trials = NodeTrials(self._examination, self._deadlines)
         self._redacting = threading.Lock()
 
     def close(self) -> None:
@@ -83,11 +80,16 @@ class NodeAgent:
             elif isinstance(message, (Dials, FindPort, Try)):
                 self._start_answering(uplink, message)
             elif isinstance(message, Starting):
-                self._trials.hear_others_are_starting()
+                self._trials.others_last_starting = time.monotonic()
             elif isinstance(message, CallOff):
-                self._trials.call_off(message.trial_id)
+                self._trials.called_off.add(message.trial_id)
             elif isinstance(message, Verdict):
                 return message
+
+    def serve_own_node(self, uplink: Uplink) -> None:
+        """On node 0, answer like any other node until `uplink` is closed."""
+        with contextlib.suppress(Ended), contextlib.closing(uplink):
+            self.serve(uplink, lambda activity: None)
 
     def report_from(self, verdict: Verdict, uplink: Uplink) -> Report:
         """The job's report as this node may show it, with this node's facts."""
@@ -97,13 +99,6 @@ class NodeAgent:
             report = incoming.job_report(verdict.results, self.node)
         facts = {**own.facts, "job": {**own.facts["job"], "node_rank": self.node}}
         return replace(report, facts=facts)
-
-    def wait_for_the_others(self, uplink: Uplink) -> None:
-        """Say that the report is out here, and wait until node 0 says that it is out everywhere."""
-        uplink.send(Done())
-        uplink.expect("parting", 2 * SHORT_ANSWER_SECONDS)
-        while not isinstance(uplink.receive(), Done):
-            pass
 
     def _hello(self, uplink: Uplink) -> Hello:
         place, hostname = self._examination.job.place, self._credentials.hostname

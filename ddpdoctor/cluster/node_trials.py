@@ -26,16 +26,11 @@ class NodeTrials:
 
     def __init__(self, examination: Examination, deadlines: Deadlines) -> None:
         self._examination, self._deadlines = examination, deadlines
-        self._called_off: set[str] = set()
-        self._others_last_starting = self._last_told_starting = 0.0
-
-    def call_off(self, trial_id: str) -> None:
-        """Stop that trial's ranks."""
-        self._called_off.add(trial_id)
-
-    def hear_others_are_starting(self) -> None:
-        """Note that a rank elsewhere is still starting, so that waiting for it counts as no hang."""
-        self._others_last_starting = time.monotonic()
+        self.called_off: set[str] = set()
+        """The ids of the trials whose ranks are to stop."""
+        self.others_last_starting = 0.0
+        """When a rank elsewhere was last known to be starting. Waiting for it counts as no hang."""
+        self._last_told_starting = 0.0
 
     def run(self, asked: Try, node: int, tell_starting: Callable[[], None]) -> tuple[Rank, ...]:
         """Run the ranks to their end, and return them as they go on the wire."""
@@ -50,9 +45,9 @@ class NodeTrials:
                 tell_starting()
 
         signals = PeerSignals(
-            lambda: asked.trial_id in self._called_off,
+            lambda: asked.trial_id in self.called_off,
             tell_still_starting,
-            lambda: min(self._others_last_starting, must_have_started),
+            lambda: min(self.others_last_starting, must_have_started),
         )
         node_slice = NodeSlice(asked.trial_id, asked.world_size, asked.first_rank, node, asked.nnodes)
         return self.shortened(self._examination.starter.run_local_ranks(plan, node_slice, signals))

@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Callable, Mapping, Sequence
 
 from ddpdoctor.cluster.incoming import vetted_rank
-from ddpdoctor.cluster.transport.coordinator import Coordinator
+from ddpdoctor.cluster.transport.coordinator import Coordinator, Peer
 from ddpdoctor.cluster.transport.messages import CallOff, Examined, Tried, Try, may_be_asked
-from ddpdoctor.cluster.transport.roll_call import Peer
 from ddpdoctor.model.trial import Plan
 from ddpdoctor.plugins.variables import EnvRules
 from ddpdoctor.trial.conclude import EndedRanks
@@ -44,9 +43,11 @@ class ClusterStarter:
     ) -> list[EndedRanks]:
         """Run one trial in each group of nodes, side by side. A master of (None, None) is the job's own."""
         questions: dict[Peer, Try] = {}
+        under_way: dict[str, list[Peer]] = {}
         offsets = self._device_offsets()
         for group, (address, port) in zip(groups, masters):
             trial_id, world_size, first = new_trial_id(), sum(self._ranks[node] for node in group), 0
+            under_way[trial_id] = [self._peers[node] for node in group]
             for node in group:
                 questions[self._peers[node]] = Try(
                     trial_id,
@@ -60,24 +61,16 @@ class ClusterStarter:
                     port,
                 )
                 first += self._ranks[node]
-        under_way = {question.trial_id for question in questions.values()}
-        seen = 0
 
-        def call_off_what_has_failed(answers: Mapping[Peer, Tried]) -> None:
-            nonlocal seen
-            newest = list(answers.items())[seen:] if len(answers) > seen else []
-            seen = len(answers)
+        def call_off_what_has_failed(news: Mapping[Peer, Tried]) -> None:
             # A hang is left to each node's own deadline, so that all tell where they were blocked.
             failed = {
                 questions[peer].trial_id
-                for peer, tried in newest
+                for peer, tried in news.items()
                 if any(rank.outcome not in ("passed", "hung") for rank in tried.ranks)
             }
-            for trial_id in under_way & (under_way if self._coordinator.lost or is_late() else failed):
-                under_way.remove(trial_id)
-                self._coordinator.tell(
-                    (peer for peer in questions if questions[peer].trial_id == trial_id), CallOff(trial_id)
-                )
+            for trial_id in under_way.keys() & (under_way if self._coordinator.lost or is_late() else failed):
+                self._coordinator.tell(under_way.pop(trial_id), CallOff(trial_id))
 
         seconds = self._coordinator.deadlines.trial + self._coordinator.deadlines.quiet
         answers = self._coordinator.ask(questions, Tried, "trial", seconds, call_off_what_has_failed)

@@ -7,10 +7,9 @@ from typing import Mapping, Sequence
 
 from ddpdoctor.cluster.incoming import word
 from ddpdoctor.cluster.starter import ClusterStarter
-from ddpdoctor.cluster.transport.coordinator import Coordinator
+from ddpdoctor.cluster.transport.coordinator import Coordinator, Peer
 from ddpdoctor.cluster.transport.deadlines import SHORT_ANSWER_SECONDS
 from ddpdoctor.cluster.transport.messages import Dials, Examined, FindPort
-from ddpdoctor.cluster.transport.roll_call import Peer
 from ddpdoctor.examine.examination import Examination
 from ddpdoctor.model.facts import Unavailable
 from ddpdoctor.model.nodes import Dial
@@ -30,13 +29,12 @@ class Cluster(ConnectedCluster):
         coordinator: Coordinator,
         examined: Mapping[Peer, Examined],
         reports: Mapping[Peer, Report],
-        starter: ClusterStarter,
         examination: Examination,
     ) -> None:
         self.nodes = [Node(peer.node, reports[peer], told.ranks) for peer, told in examined.items()]
         self.nodes.sort(key=lambda node: node.rank)
         self._coordinator = coordinator
-        self._starter = starter
+        self.starter = ClusterStarter(coordinator, examined, examination.catalog.env_rules())
         self._examination = examination
         self._plan = examination.local_plan()
         self._kinds = sorted({f"{word(told.backend)} on {word(told.device)}" for told in examined.values()})
@@ -85,6 +83,6 @@ class Cluster(ConnectedCluster):
         ports = self._coordinator.ask(questions, FindPort, "port", SHORT_ANSWER_SECONDS)
         self.plan()  # It raises if a node was lost meanwhile.
         endpoints = [(masters.get(group[0]), ports[self._peers[group[0]]].port) for group in groups]
-        results = self._starter.run_groups(plan, groups, endpoints)
+        results = self.starter.run_groups(plan, groups, endpoints)
         self.plan()
         return [conclude(plan, ended, self._examination.catalog) for ended in results]

@@ -124,26 +124,18 @@ def _parents_report(job: Job, init_method: str | None, caller: Caller | None) ->
 
 
 def _examine(job: Job, options: Options, frontend: PreflightFrontend) -> Report:
+    collects_garbage = gc.isenabled()
+    gc.disable()  # Loading the checks would set the collector off, which with torch takes a tenth of a second.
     try:
-        with _without_garbage_collection():
-            return check_job(job, replace(options, prefer=frontend.is_free_to_choose), frontend)
+        return check_job(job, replace(options, prefer=frontend.is_free_to_choose), frontend)
     except UsageError:
         raise
     except Exception as error:  # A fault in the doctor must not fail the job.
         crash = f"{type(error).__name__}: {error}"
         say(f"ddpdoctor: Incomplete: internal error: {crash}. The job goes on unchecked.")
         return _unexamined(job, frontend.named.init_method, crash)
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector: loading the checks would set it off, which with torch takes a tenth of a second."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
     finally:
-        if was_enabled:
+        if collects_garbage:
             gc.enable()
 
 

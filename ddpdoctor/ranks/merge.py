@@ -10,16 +10,12 @@ from ddpdoctor.model.ranks import RankStates, SeenRank, by_state
 
 def merge_ranks(parts: Sequence[RankStates], are_all_nodes: bool = False) -> RankStates:
     """One section of all parts. Of two records of one rank, each fills what the other lacks."""
-    best: dict[Hashable, SeenRank] = {}
-    for index, part in enumerate(parts):
-        for rank in part.each():
-            key = (index, rank.who) if rank.who.rank is None else rank.who.rank
-            best[key] = _combined(best[key], rank) if key in best else rank
+    ranks = _each_rank_once(parts)
     world_size = max((part.world_size or 0 for part in parts), default=0) or None
-    has_all_ranks = world_size is not None and len(best) >= world_size
+    has_all_ranks = world_size is not None and len(ranks) >= world_size
     watched = [part for part in parts if part.watched_seconds]
     return RankStates(
-        by_state(best.values()),
+        by_state(ranks),
         world_size,
         any(part.has_other_nodes for part in parts) and not (are_all_nodes or has_all_ranks),
         {group: members for part in parts for group, members in part.members.items()},
@@ -30,9 +26,18 @@ def merge_ranks(parts: Sequence[RankStates], are_all_nodes: bool = False) -> Ran
     )
 
 
+def _each_rank_once(parts: Sequence[RankStates]) -> list[SeenRank]:
+    best: dict[Hashable, SeenRank] = {}
+    for index, part in enumerate(parts):
+        for rank in part.each():
+            key = (index, rank.who) if rank.who.rank is None else rank.who.rank
+            best[key] = _combined(best[key], rank) if key in best else rank
+    return list(best.values())
+
+
 def _combined(one: SeenRank, other: SeenRank) -> SeenRank:
     """Keep the record of the node that has the process, or else the one with a stack."""
-    first, second = sorted((one, other), key=lambda each: (each.who.pid is None, each.state.place is None))
+    first, second = sorted((one, other), key=lambda rank: (rank.who.pid is None, rank.state.place is None))
     state = replace(
         first.state,
         groups=first.state.groups or second.state.groups,

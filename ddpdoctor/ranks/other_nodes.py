@@ -66,7 +66,7 @@ def gather_point_of(job: RunningJob, given: Job) -> GatherPoint | None:
     ids = job_ids(replace(told, master_addr=host, nnodes=nnodes, launcher_serves_store=False), variables)
     if "MASTER_PORT" in variables:
         ids["MASTER_PORT"] = variables["MASTER_PORT"]
-    return GatherPoint(host, _port(given.master_port, told.master_port), 0 in seats, roll, seats, node, ids)
+    return GatherPoint(host, _port(given.master_port, told.master_port), roll, seats, node, ids)
 
 
 def _job_told_by(variables: Mapping[str, str]) -> Job:

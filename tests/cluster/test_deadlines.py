@@ -10,10 +10,9 @@ import pytest
 
 from ddpdoctor import Options, RollCall, free_port
 from ddpdoctor.cluster import local_ranks
-from ddpdoctor.cluster.transport.coordinator import Coordinator
+from ddpdoctor.cluster.transport.coordinator import Coordinator, Peer
 from ddpdoctor.cluster.transport.deadlines import Deadlines
 from ddpdoctor.cluster.transport.messages import Examine, Examined, Hello, Status, Working
-from ddpdoctor.cluster.transport.roll_call import Peer
 from ddpdoctor.cluster.transport.uplink import Ended, Uplink
 from ddpdoctor.cluster.transport.wire import ConnectionSet
 from tests.lab.doctor import finish

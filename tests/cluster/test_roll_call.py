@@ -11,8 +11,9 @@ import pytest
 
 from ddpdoctor import free_port
 from ddpdoctor.cluster.transport.handshake import job_digests
-from ddpdoctor.cluster.transport.messages import PROTOCOL, Examine, Greeting, Hello, Knock, Refused, Verdict, pack
+from ddpdoctor.cluster.transport.messages import PROTOCOL, Examine, Greeting, Hello, Knock, Verdict, pack
 from ddpdoctor.cluster.transport.wire import MAX_MESSAGE_BYTES, encode
+from ddpdoctor.model.nodes import Refusal
 from tests.lab.doctor import finish
 from tests.lab.peers import MockLeader, MockNode, start_node
 
@@ -49,17 +50,17 @@ def test_strangers_take_no_seat_and_the_port_is_open_on_loopback_only():
         assert out_of_range.join(7).expect(Examine) is None
     with MockNode(port) as newer:
         newer.send(Knock(PROTOCOL + 1))
-        assert newer.expect(Refused).refusal.reason == "another-protocol"
+        assert newer.expect(Refusal).reason == "another-protocol"
     with MockNode(port) as foreign:
         foreign.join(1, job=job_digests(foreign.greeting.call_id, {"SLURM_JOB_ID": "8"}))
-        assert foreign.expect(Refused).refusal.reason == "another-job"
+        assert foreign.expect(Refusal).reason == "another-job"
     sockets = psutil.Process(doctor.pid).net_connections("tcp")
     listening = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
     assert listening == ["127.0.0.1", "127.0.0.1"]  # The roll call and the echo.
     with MockNode(port).join(1, nnodes=3) as of_another_size:
         of_another_size.wait_until_seen()
         see_off(MockNode(port).join(1))  # It has no id, like a node that was started by hand.
-        assert of_another_size.expect(Refused).refusal.reason == "another-size"
+        assert of_another_size.expect(Refusal).reason == "another-size"
     run = finish(doctor)
     assert run.codes == []
     assert run.exit_code == 0

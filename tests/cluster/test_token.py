@@ -8,8 +8,9 @@ import pytest
 
 from ddpdoctor import Finding, Remedy, Step, free_port
 from ddpdoctor.cluster.transport.handshake import Handshake, greet, read_token
-from ddpdoctor.cluster.transport.messages import Examine, Hello, Knock, Refused, Verdict, Welcome
+from ddpdoctor.cluster.transport.messages import Examine, Hello, Knock, Verdict, Welcome
 from ddpdoctor.cluster.transport.wire import Signer
+from ddpdoctor.model.nodes import Refusal
 from tests.lab.doctor import DOCTOR, finish, run, sabotage
 from tests.lab.peers import MockLeader, MockNode, RecordingProxy, report_with, start_node
 
@@ -51,7 +52,7 @@ def test_node_0_lets_in_only_those_who_prove_the_token():
         with MockNode(port) as stranger:
             stranger.send(knock(stranger.greeting))
             stranger.send(Hello((1,), 2, 1))
-            reasons[name] = stranger.expect(Welcome, Refused).refusal.reason
+            reasons[name] = stranger.expect(Welcome, Refusal).reason
             assert len(stranger.heard.split()) == 2, "the greeting and the refusal are all that it gets"
     assert reasons == {
         "none": "token-only-on-node-0",

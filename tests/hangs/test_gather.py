@@ -47,7 +47,7 @@ def test_a_job_in_one_allocation_is_told_from_others_by_its_ids():
 @pytest.mark.parametrize(("claimed", "taken"), [(4, 4), (10**9, 2)])
 def test_a_peers_world_size_is_taken_only_if_a_job_can_have_it(claimed, taken, monkeypatch):
     monkeypatch.delenv("DDPDOCTOR_TOKEN", raising=False)
-    point = GatherPoint("127.0.0.1", free_port(), True, RollCall("node", 2), (0,), 0, {})
+    point = GatherPoint("127.0.0.1", free_port(), RollCall("node", 2), (0,), 0, {})
     with ThreadPoolExecutor() as pool:
         gathered = pool.submit(gather_states, point, lambda: RankStates(world_size=2), PATIENCE, 1)
         with MockNode(point.port).join(1) as peer:

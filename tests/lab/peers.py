@@ -16,7 +16,6 @@ from ddpdoctor.cluster.transport.messages import (
     Greeting,
     Hello,
     Knock,
-    Refused,
     Status,
     Welcome,
     pack,
@@ -154,7 +153,7 @@ class MockLeader(Mock):
         self.send(self.greeting)
 
     def refuse(self, reason, detail=""):
-        self.send(Refused(Refusal(reason, detail)))
+        self.send(Refusal(reason, detail))
 
     def admit(self, token=None):
         """Shake hands, and return the node's Hello."""

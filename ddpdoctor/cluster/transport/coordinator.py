@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Callable, Iterable, Mapping, Sequence, TypeVar
 
 from ddpdoctor.cluster.transport.deadlines import REPEAT_SECONDS, Deadlines, repeating
-from ddpdoctor.cluster.transport.messages import Starting, Status, Working, pack, unpack
-from ddpdoctor.cluster.transport.roll_call import Peer
+from ddpdoctor.cluster.transport.messages import Hello, Starting, Status, Working, pack, unpack
 from ddpdoctor.cluster.transport.wire import Connection, ConnectionSet, encode
 from ddpdoctor.model.nodes import Awaited, Overdue, RollCall
 
@@ -19,24 +18,32 @@ TICK_SECONDS = 0.05
 Answer = TypeVar("Answer")
 
 
+@dataclass(eq=False)
+class Peer:
+    """A node that has a seat. Node 0 is its own first peer."""
+
+    connection: Connection
+    hello: Hello
+    is_trusted: bool
+    """It is node 0 itself, or has proved that it holds the token."""
+    node: int = 0
+    alias_group: int = 0
+    """Marks the aliases in what it redacts. It is its node's number, unless an earlier peer claims that too."""
+
+
+@dataclass
 class Coordinator:
     """Asks the peers, and keeps track of those that are lost."""
 
-    def __init__(
-        self,
-        connections: ConnectionSet,
-        roll: RollCall,
-        peers: Sequence[Peer],
-        deadlines: Deadlines,
-        progress: Callable[[str], None],
-    ) -> None:
-        self.peers = peers
-        self.deadlines = deadlines
+    _connections: ConnectionSet
+    _roll: RollCall
+    peers: Sequence[Peer]
+    deadlines: Deadlines
+    _progress: Callable[[str], None]
+
+    def __post_init__(self) -> None:
         self.lost: set[int] = set()
-        self._connections = connections
-        self._roll = roll
-        self._progress = progress
-        self._by_connection = {peer.connection: peer for peer in peers}
+        self._by_connection = {peer.connection: peer for peer in self.peers}
         self._gone: set[Peer] = set()
         self._overdue: list[Overdue] = []
         self._awaited: Awaited = "verdict"
@@ -64,11 +71,12 @@ class Coordinator:
         kind: type[Answer],
         awaited: Awaited,
         seconds: float,
-        on_news: Callable[[Mapping[Peer, Answer]], None] = lambda answers: None,
+        on_news: Callable[[Mapping[Peer, Answer]], None] = lambda news: None,
     ) -> dict[Peer, Answer]:
         """Send each peer its question, unless that is None, and collect the answers of this `kind`.
 
         A peer is lost, and has no entry, if it hangs up, talks nonsense, falls quiet, or works for over `seconds`.
+        `on_news` is called in every moment of the wait, with the answer that has just come, if any has.
         """
         with self._one_question:
             for peer, question in questions.items():
@@ -89,9 +97,9 @@ class Coordinator:
         last_word = dict.fromkeys(self._waiting, started)
         while self._waiting:
             connection, plain = self._connections.receive(TICK_SECONDS)
-            message, now = unpack(plain), time.monotonic()
+            message, now, news = unpack(plain), time.monotonic(), {}
             if connection in self._waiting and isinstance(message, kind):
-                answers[self._waiting.pop(connection)] = message
+                news[self._waiting.pop(connection)] = message
             elif connection in self._waiting and isinstance(message, Working):
                 last_word[connection] = now
             elif connection in self._waiting and isinstance(message, Starting) and now > next_relay:
@@ -106,7 +114,8 @@ class Coordinator:
             if is_late or (now > next_review and self._connections.is_drained()):
                 next_review = now + 5 * TICK_SECONDS
                 self._give_up_on_the_overdue(last_word, now - started, is_late)
-            on_news(answers)
+            answers.update(news)
+            on_news(news)
         return answers
 
     def _give_up_on_the_overdue(self, last_word: Mapping[Connection, float], waited: float, is_late: bool) -> None:

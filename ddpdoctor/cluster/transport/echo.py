@@ -51,12 +51,12 @@ class Echo:
                 threading.Thread(target=self._answer, args=(self._listener.accept()[0],), daemon=True).start()
 
     def _answer(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError):
+        with connection, connection.makefile("rb") as stream, contextlib.suppress(OSError):
             connection.settimeout(2 * CONNECT_SECONDS)
-            if _read(connection, NAME_BYTES) == self.name:
+            if stream.read(NAME_BYTES) == self.name:
                 connection.sendall(self.name)
                 for size in MESSAGE_BYTES:
-                    connection.sendall(_read(connection, size))
+                    connection.sendall(stream.read(size))
 
 
 def connect_all(dials: Sequence[Dial], call_id: str) -> tuple[Dial, ...]:
@@ -74,22 +74,13 @@ def _connect(dial: Dial, call_id: str) -> str:
     except OSError as error:
         return classify(error)
     name, failure = name_of(call_id, dial.target), "stranger"
-    with connection, contextlib.suppress(OSError):
+    with connection, connection.makefile("rb") as stream, contextlib.suppress(OSError):
         connection.sendall(name)
-        if _read(connection, NAME_BYTES) == name:
+        if stream.read(NAME_BYTES) == name:
             failure = "large-lost"
-            if all(_comes_back(connection, size) for size in MESSAGE_BYTES):
-                return "ok"
+            for size in MESSAGE_BYTES:
+                connection.sendall(bytes(size))
+                if len(stream.read(size)) < size:
+                    return failure
+            return "ok"
     return failure
-
-
-def _comes_back(connection: socket.socket, size: int) -> bool:
-    connection.sendall(bytes(size))
-    return len(_read(connection, size)) == size
-
-
-def _read(connection: socket.socket, size: int) -> bytes:
-    received = bytearray()
-    while len(received) < size and (chunk := connection.recv(size - len(received))):
-        received += chunk
-    return bytes(received)

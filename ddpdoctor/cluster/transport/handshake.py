@@ -14,6 +14,7 @@ import hashlib
 import hmac
 import json
 import os
+import socket
 from dataclasses import dataclass, field
 from typing import Mapping
 
@@ -28,6 +29,15 @@ STRAYS = " \t\r\n\"'\u00a0\u200b\ufeff\u2018\u2019\u201c\u201d"
 def read_token(variables: Mapping[str, str]) -> bytes | None:
     """The shared secret, without the quotes and white space that a script may have left around it."""
     return variables.get(TOKEN_VARIABLE, "").strip(STRAYS).encode("utf-8", "surrogatepass") or None
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """What shows that this doctor belongs to a job."""
+
+    job_ids: Mapping[str, str]
+    token: bytes | None = field(default_factory=lambda: read_token(os.environ), repr=False)
+    hostname: str = field(default_factory=socket.gethostname)
 
 
 def new_nonce() -> str:
@@ -69,16 +79,12 @@ class Handshake:
 
     def refusal_of_greeting(self) -> Refusal | None:
         """Why the node can't go on with this node 0, if its greeting shows that."""
-        if self.greeting.protocol != PROTOCOL:
-            return Refusal("another-protocol", str(self.greeting.protocol))
-        return _refusal_of_one_sided_token(self.greeting.authenticates, self.token is not None)
+        return _mismatch(self.greeting.protocol, self.greeting.authenticates, self.token is not None)
 
     def refusal_of_knock(self, knock: Knock) -> Refusal | None:
         """Why node 0 turns this knock away, if it does."""
-        if knock.protocol != PROTOCOL:
-            return Refusal("another-protocol", str(knock.protocol))
-        one_sided = _refusal_of_one_sided_token(self.token is not None, knock.authenticates)
-        return one_sided or self._refusal_of_proof(knock.proof, "knock")
+        mismatch = _mismatch(knock.protocol, self.token is not None, knock.authenticates)
+        return mismatch or self._refusal_of_proof(knock.proof, "knock")
 
     def refusal_of_welcome(self, welcome: Welcome) -> Refusal | None:
         """Why the node doesn't believe this welcome, if it doesn't."""
@@ -102,7 +108,9 @@ class Handshake:
         return hmac.new(self.token, covered.encode(), hashlib.sha256).hexdigest()
 
 
-def _refusal_of_one_sided_token(on_node_0: bool, on_the_node: bool) -> Refusal | None:
-    if on_node_0 == on_the_node:
+def _mismatch(others_protocol: int, token_on_node_0: bool, token_on_the_node: bool) -> Refusal | None:
+    if others_protocol != PROTOCOL:
+        return Refusal("another-protocol", str(others_protocol))
+    if token_on_node_0 == token_on_the_node:
         return None
-    return Refusal("token-only-on-node-0" if on_node_0 else "token-not-on-node-0")
+    return Refusal("token-only-on-node-0" if token_on_node_0 else "token-not-on-node-0")

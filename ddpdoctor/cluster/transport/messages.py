@@ -67,13 +67,6 @@ class Welcome:
 
 
 @dataclass(frozen=True)
-class Refused:
-    """Node 0 turns the node away."""
-
-    refusal: Refusal
-
-
-@dataclass(frozen=True)
 class Hello:
     """A node claims its seats. It is sent again whenever more of the node's ranks have joined."""
 
@@ -218,7 +211,7 @@ class Done:
 KINDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
-        *(Greeting, Knock, Welcome, Refused, Hello, Status, Working),
+        *(Greeting, Knock, Welcome, Refusal, Hello, Status, Working),
         *(Examine, Examined, Dials, FindPort, Try, Starting, CallOff, Tried, Verdict, Gathered, Done),
     )
 }

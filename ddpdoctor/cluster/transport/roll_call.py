@@ -2,73 +2,58 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import socket
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
-from typing import Any, Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Callable, Iterable
 
+from ddpdoctor.cluster.transport.coordinator import TICK_SECONDS, Coordinator, Peer
 from ddpdoctor.cluster.transport.deadlines import REPEAT_SECONDS, Deadlines
-from ddpdoctor.cluster.transport.handshake import Handshake, digest, greet, job_digests, new_nonce
-from ddpdoctor.cluster.transport.messages import Greeting, Hello, Knock, Refused, Status, pack, unpack
-from ddpdoctor.cluster.transport.wire import ACCEPTED, Connection, ConnectionSet, encode
+from ddpdoctor.cluster.transport.handshake import Credentials, Handshake, digest, greet, job_digests, new_nonce
+from ddpdoctor.cluster.transport.messages import Greeting, Hello, Knock, Status, pack, unpack
+from ddpdoctor.cluster.transport.uplink import Uplink
+from ddpdoctor.cluster.transport.wire import ACCEPTED, Connection, ConnectionSet, encode, room_for
 from ddpdoctor.model.nodes import Arrival, Refusal, RollCall
 
-TICK_SECONDS = 0.05
 MAX_REFUSALS_KEPT = 64
 MAX_HOSTNAME_LENGTH = 255
 
 
-@dataclass(frozen=True)
-class Credentials:
-    """What shows that a doctor belongs to a job."""
+class RollCaller(contextlib.ExitStack):
+    """Holds one roll call on `listener`. The connections to the nodes last until the end of its `with` block."""
 
-    token: bytes | None
-    job_ids: Mapping[str, str]
-    hostname: str
-
-
-@dataclass(eq=False)
-class Peer:
-    """A node that has a seat. Node 0 is its own first peer."""
-
-    connection: Connection
-    hello: Hello
-    is_trusted: bool
-    """It is node 0 itself, or has proved that it holds the token."""
-    node: int = 0
-    alias_group: int = 0
-    """Marks the aliases in what it redacts. It is its node's number, unless an earlier peer claims that too."""
-
-
-class RollCaller:
-    """Holds one roll call on the connections that `connections` accepts."""
-
-    def __init__(
-        self, connections: ConnectionSet, roll: RollCall, credentials: Credentials, deadlines: Deadlines
-    ) -> None:
+    def __init__(self, listener: socket.socket, roll: RollCall, credentials: Credentials, deadlines: Deadlines) -> None:
         """`roll` says how many seats there are, and of what kind."""
+        super().__init__()
         self.call_id = new_nonce()
-        self._connections, self._roll, self._credentials, self._deadlines = connections, roll, credentials, deadlines
+        self._roll, self._credentials, self._deadlines = roll, credentials, deadlines
+        self.enter_context(room_for(roll.expected))
+        self._connections = self.enter_context(ConnectionSet(listener))
+        nodes_end, callers_end = socket.socketpair()
+        self._own = self._connections.attach(callers_end)
+        self.own_uplink = Uplink(self.enter_context(ConnectionSet()), nodes_end, self.call_id, math.inf)
+        """On it node 0 joins its own roll call, with no handshake."""
+        self.own_uplink.is_trusted = True
         self._job = job_digests(self.call_id, credentials.job_ids)
         self._unseated: dict[Connection, float] = {}
         """When each connection that has not said Hello was made."""
         self._greeted: dict[Connection, Greeting] = {}
-        self._welcomed: set[Connection] = set()
+        self._welcomed = {self._own}
         self._hellos: dict[Connection, Hello] = {}
         self._claims: Counter[int] = Counter()
         """How many nodes that agree on the job's size claim each seat."""
         self._without_a_rank = 0
         self._refusals: list[Refusal] = []
 
-    def call(
-        self, own: Connection, progress: Callable[[str], None], give_way: Callable[[], bool] = bool
-    ) -> tuple[RollCall, list[Peer]]:
-        """Wait until every seat is taken, the time is over or `give_way()`. `own` leads to node 0's own agent."""
+    def call(self, progress: Callable[[str], None], give_way: Callable[[], bool] = bool) -> Coordinator:
+        """Wait until every seat is taken, the time is over or `give_way()`. The result asks the nodes that joined."""
         started = next_status = time.monotonic()
-        self._welcomed.add(own)
         while not give_way():
             is_over = self._is_full() or time.monotonic() > started + self._deadlines.join
-            if is_over and (own in self._hellos or not own.open):
+            if is_over and (self._own in self._hellos or not self._own.open):
                 break
             connection, plain = self._connections.receive(TICK_SECONDS)
             if connection is not None:
@@ -78,8 +63,9 @@ class RollCaller:
                 self._drop_the_silent()
                 self._announce(progress)
         self._close()
-        peers = self._seat(own)
-        return self._roll_of(peers, time.monotonic() - started), peers
+        peers = self._seat()
+        roll = self._roll_of(peers, time.monotonic() - started)
+        return Coordinator(self._connections, roll, peers, self._deadlines, progress)
 
     def _is_full(self) -> bool:
         """Whether each seat has a node. A doubled rank fills one seat, and a node of another size none."""
@@ -142,7 +128,7 @@ class RollCaller:
 
     def _turn_away(self, connection: Connection, refusal: Refusal) -> None:
         """Say why, and leave the hanging up to the other end: a reset from this one could overtake the reason."""
-        self._connections.send(connection, pack(Refused(refusal)))
+        self._connections.send(connection, pack(refusal))
         self._forget(connection)
         self._unseated[connection] = time.monotonic()
         self._note(connection, refusal)
@@ -177,9 +163,9 @@ class RollCaller:
                 if hello.expected != self._roll.expected:
                     self._turn_away(connection, Refusal("another-size", str(self._roll.expected)))
 
-    def _seat(self, own: Connection) -> list[Peer]:
+    def _seat(self) -> list[Peer]:
         """Number the nodes that joined. Node 0's own agent is first, whoever else claims its rank."""
-        hellos = self._hellos
+        hellos, own = self._hellos, self._own
         taken = {seat for hello in hellos.values() for seat in hello.seats}
         free = (seat for seat in range(self._roll.expected + len(hellos)) if seat not in taken)
         peers: list[Peer] = []

@@ -88,16 +88,20 @@ class Connection:
 class ConnectionSet:
     """Serves any number of connections from one thread, so that a slow or silent peer holds up no other."""
 
-    def __init__(self) -> None:
+    def __init__(self, listener: socket.socket | None = None) -> None:
+        """It accepts connections from `listener`, which is its own to close from here on."""
         self._selector = selectors.DefaultSelector()
         self._open: set[Connection] = set()
-        self._listener: socket.socket | None = None
+        self._listener = listener
         self._events: queue.SimpleQueue[tuple[Connection, bytes | None]] = queue.SimpleQueue()
         """A line; or an empty one for a connection that is new, and None for one that has ended."""
         self._lock = threading.RLock()
         self._waker, self._woken = socket.socketpair()
         self._waker.setblocking(False)
         self._selector.register(self._woken, selectors.EVENT_READ)
+        if listener:
+            listener.setblocking(False)
+            self._selector.register(listener, selectors.EVENT_READ)
         self._closed = False
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -117,14 +121,6 @@ class ConnectionSet:
             self.drop(connection)
         for resource in (self._selector, self._waker, self._woken):
             resource.close()
-
-    def listen(self, listener: socket.socket) -> None:
-        """Accept connections from this socket, which is ours to close from here on."""
-        with self._lock:
-            listener.setblocking(False)
-            self._listener = listener
-            self._selector.register(listener, selectors.EVENT_READ)
-        self._wake()
 
     def stop_listening(self) -> None:
         """Release the port. The connections stay."""
@@ -189,8 +185,9 @@ class ConnectionSet:
 
     def _queue(self, connection: Connection, data: bytes) -> None:
         with self._lock:
-            connection.unsent += data
-            self._write(connection)
+            if connection.open:
+                connection.unsent += data
+                self._write(connection)
         if connection.unsent:
             self._wake()
 
@@ -211,7 +208,7 @@ class ConnectionSet:
                         self._woken.recv(4096)
                     elif key.fileobj is self._listener:
                         self._accept()
-                    elif key.data:
+                    elif key.data and key.data.open:
                         self._write(key.data)
                         self._read(key.data)
             if time.monotonic() > next_beat:
@@ -232,9 +229,6 @@ class ConnectionSet:
             time.sleep(0.01)  # Out of descriptors, perhaps; the caller stays in the backlog.
 
     def _write(self, connection: Connection) -> None:
-        if not connection.open:
-            connection.unsent.clear()
-            return
         try:
             if connection.unsent:
                 del connection.unsent[: connection.sock.send(connection.unsent)]
