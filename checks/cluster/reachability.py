@@ -254,6 +254,7 @@ def advertised_addresses_work(facts: Facts) -> Iterator[Finding]:
             dials = [dial for dial in failed if _problem_of(dial, library, blocked) is problem]
             if not dials:
                 continue
+            dials.sort(key=lambda dial: is_loopback(dial.address))
             node, address = dials[0].target, dials[0].address
             summary = f"On node {node}, {name} would use {address}, which is {links.addresses[node].reason(library)}."
             if library not in in_use:

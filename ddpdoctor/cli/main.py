@@ -124,8 +124,17 @@ def _dispatch(arguments: list[str]) -> int:
     name = arguments.pop(0) if named else "check"
     if name not in COMMANDS:
         raise UsageError(f"there is no command {name!r}; the commands are {', '.join(COMMANDS)}")
-    module_name, purpose = COMMANDS[name]
-    module = importlib.import_module(f"ddpdoctor.cli.{module_name}")
+    module = importlib.import_module(f"ddpdoctor.cli.{COMMANDS[name][0]}")
+    parser = parser_of(name, named)
+    getattr(module, f"configure_{name}")(parser)
+    parsed = parser.parse_args(arguments)
+    show_secrets(getattr(parsed, "no_redact", False))
+    return int(getattr(module, f"run_{name}")(parsed))
+
+
+def parser_of(name: str, named: bool = True) -> Parser:
+    """A command's parser, with what all commands take. `check` need not be `named`."""
+    purpose = COMMANDS[name][1]
     parser = Parser(
         prog=f"ddpdoctor {name}" if named else "ddpdoctor",
         description=f"{purpose[0].upper()}{purpose[1:]}." if named else _overview(),
@@ -133,10 +142,7 @@ def _dispatch(arguments: list[str]) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"ddpdoctor {__version__}")
-    getattr(module, f"configure_{name}")(parser)
-    parsed = parser.parse_args(arguments)
-    show_secrets(getattr(parsed, "no_redact", False))
-    return int(getattr(module, f"run_{name}")(parsed))
+    return parser
 
 
 def _overview() -> str:

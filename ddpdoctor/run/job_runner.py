@@ -45,9 +45,7 @@ def run_job(run: Run, examines_first: bool, with_hook: bool) -> int:
             held.release(run.folder)
 
     with Workspace(with_folder=False) as workspace, contextlib.ExitStack() as watching:
-        # `--fix` may change what torchrun has to start with.
-        starts_early = run.job.launcher_info.is_torchrun and not run.flags.fix
-        execution = _prepare(run, workspace, with_hook) if starts_early else None
+        execution = _prepare(run, workspace, with_hook) if _starts_early(run) else None
         if execution and run.folder:
             with run.surviving_faults():
                 held.start_held(run.command, execution, run.folder)
@@ -68,6 +66,11 @@ def run_job(run: Run, examines_first: bool, with_hook: bool) -> int:
             say(f"ddpdoctor: the job runs without the doctor's help: {run.lacks}")
         ending = execution.finish(on_start)
     return closing.finish(run, hangs, ending, speaks_for_node=first is None or first.role is not None)
+
+
+def _starts_early(run: Run) -> bool:
+    """Whether the command is prepared before its examination. `--fix` may change what torchrun has to start with."""
+    return run.job.launcher_info.is_torchrun and not run.flags.fix
 
 
 def _examine(run: Run) -> Decision:
@@ -116,7 +119,7 @@ def _prepare(run: Run, workspace: Workspace, with_hook: bool) -> Execution:
 
 def _settings_for_the_hook(run: Run) -> dict[str, Any]:
     job, examined = run.job, ""
-    if job.launcher_info.is_torchrun or (run.decisions and job.place):
+    if _starts_early(run) or (run.decisions and (job.launcher_info.is_torchrun or job.place)):
         examined = "job"
     elif run.decisions:
         examined = run.case().python

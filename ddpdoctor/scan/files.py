@@ -14,6 +14,7 @@ from ddpdoctor.logs.inputs import Input
 from ddpdoctor.model.errors import UsageError
 from ddpdoctor.scan.notebook import code_of
 from ddpdoctor.scan.source import Project, PythonSource, Source, parsing
+from ddpdoctor.util.text import encoding_of
 
 MAX_FILES = 20_000
 MAX_ENTRIES = 2_000_000
@@ -209,7 +210,7 @@ def _text_of(path: str) -> tuple[str, str]:
     if _kind_of(path) == "python":
         text, encoding = _python_text(data)
     else:
-        encoding = Input(path, io.BytesIO(data)).encoding
+        encoding = encoding_of(data)
         text = data.decode(encoding, "replace")
     if "\0" in text:
         raise ValueError("it is not text")

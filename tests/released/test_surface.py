@@ -1,6 +1,5 @@
 """The flags, exit codes and ids of release 0.1.0 still work. Nothing in surface-0.1.0.json is to be changed."""
 
-import argparse
 import importlib
 import json
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ddpdoctor import Section
-from ddpdoctor.cli.main import COMMANDS
+from ddpdoctor.cli.main import COMMANDS, parser_of
 from tests.lab.doctor import doctor
 from tests.logs.reading import NO_NCCL, catalog, launcher, steps, traceback
 
@@ -17,8 +16,7 @@ RELEASED = json.loads(Path(__file__).with_name("surface-0.1.0.json").read_text()
 
 def actions_of(command):
     """What a command's parser accepts, hidden spellings too."""
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--version", action="version")
+    parser = parser_of(command)
     getattr(importlib.import_module(f"ddpdoctor.cli.{COMMANDS[command][0]}"), f"configure_{command}")(parser)
     positional = [action for action in parser._actions if not action.option_strings]
     return {**parser._option_string_actions, **{f"argument {n}": action for n, action in enumerate(positional)}}

@@ -34,6 +34,13 @@ def test_a_patch_that_raises_and_a_finder_without_find_spec_harm_nothing(tmp_pat
     assert done.out == "torch.distributed.distributed_c10d\n"
 
 
+def test_a_job_that_has_emptied_sys_argv_can_import_torch(tmp_path):
+    (tmp_path / "torch.py").touch()
+    job = "import sys; sys.argv = []; import torch"
+    done = run([sys.executable, "-c", job], hook_variables([], str(tmp_path / "job"), {}), cwd=tmp_path)
+    assert done.exit_code == 0, done.err
+
+
 @pytest.mark.parametrize("before", ["", "/some/folder"])
 @pytest.mark.parametrize("line", ["true", "export PYTHONPATH=/lib:$PYTHONPATH", "export PYTHONPATH=$PYTHONPATH:/lib"])
 def test_sys_path_is_as_it_would_be_without_the_hook(tmp_path, before, line):

@@ -48,7 +48,7 @@ def started_by_deepspeed(node_rank, **gpus_by_host):
 @pytest.mark.matrix
 def test_accelerate_takes_the_libuv_workaround_from_a_log(launchers):
     finding = explain(LIBUV_LOG).findings[0]
-    [remedy] = [each for each in remedies(finding, job=Job(launcher="accelerate")) if "in a file" in each.summary]
+    [remedy] = [each for each in remedies(finding, job=Job(launcher="accelerate")) if "use a file" in each.summary]
     assert code_of(remedy.steps, "these arguments") == code_of(finding.remedies[0].steps, "these arguments")
     done = launchers.run(f"{ACCELERATE} {code_of(remedy.steps, 'these arguments')}", pasted=remedy.commands)
     assert ranks_got("MASTER_ADDR", done) == ["127.0.0.1"] * 2

@@ -80,7 +80,7 @@ def _swap_sigint_handler(old: Any, new: Any) -> None:
 
 def _may_be_a_launcher() -> bool:
     """Whether this Python runs torchrun, or some module with -m whose package is being imported."""
-    program: str = os.path.basename(getattr(sys, "argv", [""])[0])
+    program = os.path.basename(str((getattr(sys, "argv", None) or [""])[0]))  # A script may have emptied it.
     return program == "-m" or program.startswith("torchrun")
 
 
