@@ -1,8 +1,10 @@
 """The README's lines, as they are printed there, under everything that starts a job."""
 
 import json
+import os
 import shutil
 import sys
+import tempfile
 
 import pytest
 
@@ -100,10 +102,10 @@ SPAWNS = [
 @pytest.mark.parametrize(("main", "ranks"), SPAWNS)
 def test_in_the_workers_of_mp_spawn(tmp_path, main, ranks):
     path = saved(tmp_path, in_spawned_workers(start=main, prelude=SLOW_TO_PICKLE))
-    (tmp_path / "tmp").mkdir()
-    done = run([sys.executable, path], {"TMPDIR": tmp_path / "tmp"})
-    assert (the_answer(done, ranks=ranks)[0], done.err.count("ddpdoctor: Ready")) == ("ready", 1)
-    assert not list((tmp_path / "tmp").glob("ddpdoctor*"))
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long for the path of a Unix socket.
+        done = run([sys.executable, path], {"TMPDIR": folder})
+        assert (the_answer(done, ranks=ranks)[0], done.err.count("ddpdoctor: Ready")) == ("ready", 1)
+        assert not [name for name in os.listdir(folder) if name.startswith("ddpdoctor")]
 
 
 @matrix
@@ -121,8 +123,10 @@ def test_under_mpirun(job, mpirun):
 
 @matrix
 @pytest.mark.parametrize("name", ["open-mpi", "open-mpi-5", "mpich", "intel-mpi"])
-def test_two_mpiruns_on_one_machine_keep_apart(job, mpirun, host, name):
-    jobs = [start([*host.enter, *mpirun(name), "-n", "2", sys.executable, job]) for _ in range(2)]
+def test_two_mpiruns_on_one_machine_keep_apart(job, mpirun, host, name, tmp_path_factory):
+    # Two Open MPIs that start at once race to make their common folder.
+    own_folders = [{"OMPI_MCA_orte_tmpdir_base": tmp_path_factory.mktemp("m")} for _ in range(2)]
+    jobs = [start([*host.enter, *mpirun(name), "-n", "2", sys.executable, job], env) for env in own_folders]
     first, second = (the_answer(finish(each), ranks=2) for each in jobs)
     assert (first[0], second[0]) == ("ready", "ready")
     assert first[1] != second[1]

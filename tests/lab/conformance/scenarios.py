@@ -12,7 +12,10 @@ import torch.distributed as dist
 from collectives import CAN_COALESCE, GATHER_TENSOR, LENGTH, SCATTER_TENSOR, coalesced
 from torch.nn.parallel import DistributedDataParallel
 
-AUTOGRAD = importlib.import_module("torch.distributed.nn.functional") if SCATTER_TENSOR else None
+try:
+    AUTOGRAD = importlib.import_module("torch.distributed.nn.functional") if SCATTER_TENSOR else None
+except ImportError:  # In torch 1.11 it needs RPC, which Windows lacks.
+    AUTOGRAD = None
 HAS_AVG = hasattr(dist.ReduceOp, "AVG")
 SCENARIOS = {}
 
