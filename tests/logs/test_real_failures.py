@@ -139,9 +139,9 @@ def test_two_nodes(tmp_path):
 
 
 def test_a_healthy_job(tmp_path):
-    log = log_of(
-        sys.executable, tmp_path, "start()\ndist.destroy_process_group()\nprint('Training finished')", *two_ranks()
-    )
+    # Without the barrier, one rank can leave while the other still connects to it.
+    script = "start()\ndist.barrier()\ndist.destroy_process_group()\nprint('Training finished')"
+    log = log_of(sys.executable, tmp_path, script, *two_ranks())
     assert explain(log).verdict == "ready", log.decode()
 
 
